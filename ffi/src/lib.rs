@@ -1,0 +1,3 @@
+//! Verbs and mlx5.
+
+pub mod generated;

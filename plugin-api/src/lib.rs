@@ -1,0 +1,3 @@
+//! NCCL's plugin ABI.
+
+pub mod sys;

@@ -1,0 +1,10 @@
+//! What the suites and `cargo xtask` stand on: fetched and built parts, and jobs on stock NCCL.
+//!
+//! It writes to the workspace's target folder and the user's cache, and installs missing system packages.
+
+pub mod build;
+pub mod cache;
+pub mod handover;
+pub mod packages;
+pub mod process;
+pub mod wheel;

@@ -5,6 +5,7 @@
 pub mod build;
 pub mod cache;
 pub mod handover;
+pub mod lab;
 pub mod packages;
 pub mod process;
 pub mod wheel;

@@ -23,6 +23,7 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{env, fs, panic, thread};
 
+use braid_rig::lab::Guest;
 use braid_rig::{handover, process};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -100,6 +101,15 @@ impl Process {
         let process = command.spawn().unwrap_or_else(|error| panic!("could not start {command:?}: {error}"));
         let deadline = Instant::now() + self.deadline;
         Child { process, channel: Channel::new(ours, Some(deadline)), output, deadline }
+    }
+
+    /// Runs `body` to its end in a fresh lab guest, within the guest's own time limit. It has no channel.
+    #[track_caller]
+    pub fn run_in<A: Serialize + DeserializeOwned>(&self, guest: &Guest, argument: A, body: Body<A>) {
+        match guest.output(&self.command(&argument, body)) {
+            Ok(output) => eprint!("{output}"),
+            Err(error) => panic!("{error:#}"),
+        }
     }
 
     /// The command that runs `body`, for a caller that starts it some other way.

@@ -6,6 +6,7 @@ pub mod build;
 pub mod cache;
 pub mod handover;
 pub mod lab;
+pub mod nccl;
 pub mod packages;
 pub mod process;
 pub mod wheel;

@@ -1,0 +1,174 @@
+//! Jobs on stock NCCL without a GPU. The doubles and the driver are under `tests/stock-nccl/`.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use braid_dwarf::Layouts;
+
+use crate::lab::network::Rail;
+use crate::{build, cache, handover, process, wheel};
+
+mod outcome;
+
+pub use outcome::Outcome;
+
+/// Sends, receives and all-reduces from 0 bytes to 12 MiB, with plain and with registered buffers.
+pub const NET_STEPS: &str = "init sendrecv sendrecv-reg allreduce allreduce-reg destroy";
+
+/// Keeps NCCL to the kernels that the double plays, and makes it log what tests look for.
+const SETTINGS: [(&str, &str); 6] = [
+    ("NCCL_PROTO", "Simple"),
+    ("NCCL_ALGO", "Ring"),
+    ("NCCL_P2P_LL_THRESHOLD", "-1"),
+    ("NCCL_DEBUG", "INFO"),
+    ("NCCL_DEBUG_SUBSYS", "INIT,ENV,NET,REG"),
+    ("NCCL_SET_THREAD_NAME", "1"),
+];
+
+/// The settings that select Braid, and that forbid NCCL's silent fall-back.
+pub const BRAID_SETTINGS: [(&str, &str); 2] = [("NCCL_NET_PLUGIN", "braid"), ("NCCL_NET", "Braid")];
+
+/// The folder that holds the doubles as `libcuda.so.1` and `libnvidia-ml.so.1`.
+pub fn doubles() -> Result<PathBuf> {
+    build::cdylib_named("braid-nvml-double", "libnvidia-ml.so.1")?;
+    let cuda = build::cdylib_named("braid-cuda-double", "libcuda.so.1")?;
+    Ok(cuda.parent().context("a library has a folder")?.to_owned())
+}
+
+/// A file with the layouts that the double's kernel needs, for `SIM_LAYOUT`.
+fn kernel_layouts(version: &str) -> Result<PathBuf> {
+    let library = wheel::libnccl(version)?;
+    let mut hasher = DefaultHasher::new();
+    braid_dwarf::READER_SOURCE.hash(&mut hasher);
+    let name = format!("layouts-{version}-{:016x}", hasher.finish());
+    handover::part(&name, || {
+        let folder = cache::entry(&name, |folder| {
+            let layouts = Layouts::read(&library, &braid_dwarf::KERNEL_TYPES)?;
+            Ok(std::fs::write(folder.join("layouts"), layouts.to_string())?)
+        })?;
+        Ok(folder.join("layouts"))
+    })
+}
+
+/// Ranks that run the same steps, on nodes that are all this machine.
+#[derive(Clone, Debug)]
+pub struct Job {
+    version: String,
+    nodes: usize,
+    ranks_per_node: usize,
+    steps: String,
+    deadline: Duration,
+    variables: BTreeMap<String, String>,
+    rank_variables: Vec<String>,
+    network: String,
+    loads_braid: bool,
+}
+
+impl Job {
+    /// A job on Braid's staged net plugin, with [`NET_STEPS`] and a deadline of five minutes.
+    pub fn on_braid(nodes: usize, ranks_per_node: usize) -> Self {
+        Self { loads_braid: true, ..Self::on("Braid", nodes, ranks_per_node) }.envs(BRAID_SETTINGS)
+    }
+
+    /// The same on one of NCCL's own networks, `Socket` or `IB`.
+    pub fn on_builtin(network: &str, nodes: usize, ranks_per_node: usize) -> Self {
+        Self::on(network, nodes, ranks_per_node).envs([("NCCL_NET_PLUGIN", "none"), ("NCCL_NET", network)])
+    }
+
+    /// The same with no network chosen. It still fails unless every rank uses `network`.
+    pub fn on(network: &str, nodes: usize, ranks_per_node: usize) -> Self {
+        let job = Self {
+            version: wheel::NCCL_VERSION.into(),
+            nodes,
+            ranks_per_node,
+            steps: NET_STEPS.into(),
+            deadline: Duration::from_secs(300),
+            variables: BTreeMap::new(),
+            rank_variables: Vec::new(),
+            network: network.into(),
+            loads_braid: false,
+        };
+        job.envs(SETTINGS)
+    }
+
+    /// Sets NCCL's release.
+    pub fn version(self, version: &str) -> Self {
+        Self { version: version.into(), ..self }
+    }
+
+    /// Sets the driver's steps, with spaces between them.
+    pub fn steps(self, steps: &str) -> Self {
+        Self { steps: steps.into(), ..self }
+    }
+
+    /// Sets how long the ranks may take.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Sets a variable on every rank.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Sets variables on every rank.
+    pub fn envs(self, variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
+        variables.into_iter().fold(self, |job, (name, value)| job.env(name, value))
+    }
+
+    /// Sets a variable on one rank, over any value for all.
+    pub fn rank_env(mut self, rank: usize, name: &str, value: &str) -> Self {
+        self.rank_variables.push(format!("{rank}:{name}={value}"));
+        self
+    }
+
+    /// In the lab guest, gives each of two nodes its own end of `rail`.
+    pub fn over(self, rail: &Rail) -> Self {
+        assert_eq!(self.nodes, 2, "a rail has two ends");
+        (0..2 * self.ranks_per_node).fold(self, |job, rank| {
+            let device = format!("={}", rail.devices[rank / job.ranks_per_node].name);
+            job.rank_env(rank, "NCCL_IB_HCA", &device)
+        })
+    }
+
+    /// Builds and fetches what the job needs, and gives the command that runs it.
+    ///
+    /// Call it before starting a process that will run the job in the lab guest, or run the command there
+    /// and give its output to [`Job::outcome`].
+    pub fn command(&self) -> Result<Command> {
+        let mut folders = vec![doubles()?];
+        if self.loads_braid {
+            folders.push(build::staged_plugins()?);
+        }
+        folders.extend(self.variables.get("LD_LIBRARY_PATH").into_iter().flat_map(std::env::split_paths));
+        let mut command = process::command(build::binary("braid-nccl-driver")?);
+        command.envs(&self.variables).env("LD_LIBRARY_PATH", std::env::join_paths(folders)?);
+        command.env("SIM_LAYOUT", kernel_layouts(&self.version)?).arg(wheel::libnccl(&self.version)?);
+        command.args([self.nodes, self.ranks_per_node].map(|count| count.to_string()));
+        command.arg(self.deadline.as_secs().to_string());
+        command.args(&self.rank_variables).args(self.steps.split_whitespace());
+        Ok(command)
+    }
+
+    /// Reads what [`Job::command`] printed.
+    pub fn outcome(&self, succeeded: bool, output: &str) -> Outcome {
+        Outcome::read(self.nodes * self.ranks_per_node, &self.network, succeeded, output)
+    }
+
+    /// Runs the job, whether or not it then passes.
+    pub fn attempt(&self) -> Result<Outcome> {
+        let output = self.command()?.stdin(Stdio::null()).output().context("could not start the driver")?;
+        let text = [output.stdout, output.stderr].concat();
+        Ok(self.outcome(output.status.success(), &String::from_utf8_lossy(&text)))
+    }
+
+    /// Runs the job. It fails unless every rank passed every step on the job's network.
+    pub fn run(&self) -> Result<Outcome> {
+        self.attempt()?.passed()
+    }
+}

@@ -1,0 +1,106 @@
+//! The GPU's side of NCCL's proxy protocol, played by CPU threads: send, receive and the ring all-reduce
+//! of floats, in the Simple protocol. Anything else ends the process with a message.
+
+use std::sync::atomic::Ordering;
+use std::time::SystemTime;
+
+use object::{Object, Pointer, size_of};
+
+mod all_reduce;
+mod object;
+mod pipe;
+mod send_recv;
+
+const WORK_P2P: usize = 0;
+const WORK_COLLECTIVE: usize = 1;
+
+/// Plays one launch, with a thread for each channel.
+///
+/// `arguments` must be those that NCCL launched the kernel `name` with.
+pub unsafe fn run(name: &str, arguments: &[u8]) {
+    assert!(!name.contains("Symk"), "the symmetric kernel {name} is not played");
+    // SAFETY: they are a kernel's, and every thread that uses them ends in this function.
+    let arguments = unsafe { Pointer::to_arguments(arguments) }.object("ncclDevKernelArgs", 0);
+    let comm = arguments.pointer("comm").object("ncclKernelComm", 0);
+    std::thread::scope(|scope| {
+        for (first_batch, id) in set_bits(arguments.get("channelMask")).enumerate() {
+            let state = comm.pointer("channels").object("ncclDevChannel", id);
+            scope.spawn(move || Channel { comm, state, id }.run(name, arguments, first_batch));
+        }
+    });
+}
+
+fn set_bits(mask: usize) -> impl Iterator<Item = usize> {
+    (0..64).filter(move |bit| mask >> bit & 1 == 1)
+}
+
+/// What one thread block works on.
+#[derive(Clone, Copy)]
+struct Channel {
+    comm: Object,
+    state: Object,
+    id: usize,
+}
+
+impl Channel {
+    /// Walks the channel's chain of batches, which follow the arguments.
+    fn run(self, kernel: &str, arguments: Object, mut index: usize) {
+        let batches = arguments.start.plus(size_of("ncclDevKernelArgs"));
+        let mut works = Vec::new();
+        loop {
+            let batch = batches.object("ncclDevWorkBatch", index);
+            works.extend(works_of(batch, arguments));
+            if !batch.is_set("nextExtends") {
+                self.play(kernel, batch.get("workType"), &std::mem::take(&mut works));
+            }
+            match batch.get("nextJump") {
+                0 => return,
+                jump => index += jump,
+            }
+        }
+    }
+
+    fn play(self, kernel: &str, work_type: usize, works: &[Object]) {
+        self.stamp("workStarted", works);
+        if work_type == WORK_P2P {
+            send_recv::play(self, works);
+        } else {
+            let played = kernel.contains("_AllReduce_Sum_f32_RING");
+            assert!(played, "the kernel {kernel} is not played");
+            works.iter().for_each(|&work| all_reduce::play(self, work));
+        }
+        self.stamp("workCompleted", works);
+        self.state.at("workCounter").word().fetch_add(works.len() as u64, Ordering::Relaxed);
+    }
+
+    /// Feeds the profiler's kernel events, through a ring of counters and times.
+    fn stamp(self, ring: &str, works: &[Object]) {
+        const ENTRY_BYTES: usize = 16;
+        for (counter, work) in (self.state.get("workCounter") + 1..).zip(works) {
+            if work.is_set("profilerEnabled") {
+                let ring = self.comm.pointer(ring).object("ncclDevProfiler", self.id).start;
+                let entry = ring.plus(counter * ENTRY_BYTES % size_of("ncclDevProfiler"));
+                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+                entry.plus(8).word().store(now as u64, Ordering::Relaxed);
+                entry.word().store(counter as u64, Ordering::Release);
+            }
+        }
+    }
+}
+
+fn works_of(batch: Object, arguments: Object) -> impl Iterator<Item = Object> {
+    const IN_ARGUMENTS: usize = 0;
+    let name = match batch.get("workType") {
+        WORK_P2P => "ncclDevWorkP2p",
+        WORK_COLLECTIVE => "ncclDevWorkColl",
+        other => panic!("work of type {other} is not played"),
+    };
+    set_bits(batch.get("offsetBitset")).map(move |index| {
+        let offset = batch.get("offsetBase") + index * size_of(name);
+        let start = match arguments.get("workStorageType") {
+            IN_ARGUMENTS => arguments.start.plus(offset),
+            _ => arguments.pointer("workBuf").plus(offset & arguments.get("workMask")),
+        };
+        start.object(name, 0)
+    })
+}

@@ -1,0 +1,61 @@
+//! What a rank can be told to do. All ranks meet after each step.
+
+use anyhow::{Context, Result};
+
+use crate::library::{self, Buffer, Handle, UniqueId};
+use crate::rank::Rank;
+
+mod data;
+mod net;
+mod rma;
+
+pub use data::MOST_RANKS;
+pub use rma::Window;
+
+pub type Step = fn(&mut Rank) -> Result<()>;
+
+const STEPS: [(&str, Step); 14] = [
+    ("init", init),
+    ("split", split),
+    ("destroy", |rank| end_newest(rank, library::ncclCommDestroy)),
+    ("abort", |rank| end_newest(rank, library::ncclCommAbort)),
+    ("sendrecv", |rank| net::over_all_sizes(rank, net::exchange, false)),
+    ("sendrecv-reg", |rank| net::over_all_sizes(rank, net::exchange, true)),
+    ("allreduce", |rank| net::over_all_sizes(rank, net::all_reduce, false)),
+    ("allreduce-reg", |rank| net::over_all_sizes(rank, net::all_reduce, true)),
+    ("loop-allreduce", net::loop_all_reduce),
+    ("stall-recv", net::stall_receive),
+    ("window", rma::open_windows),
+    ("put", rma::put),
+    ("unwindow", rma::close_windows),
+    ("touch-device", |_| Buffer::plain(1).map(|buffer| buffer.touch())),
+];
+
+pub fn named(name: &str) -> Result<(&'static str, Step)> {
+    let all = || STEPS.map(|(name, _)| name).join(" ");
+    let found = STEPS.into_iter().find(|&(known, _)| known == name);
+    found.with_context(|| format!("there is no step `{name}`; the steps are: {}", all()))
+}
+
+fn init(rank: &mut Rank) -> Result<()> {
+    let mut id = (rank.index == 0).then_some(UniqueId([0; 128]));
+    id.as_mut().map_or(Ok(()), library::ncclGetUniqueId)?;
+    let mut comm = Handle::default();
+    library::ncclCommInitRank(&mut comm, rank.ranks, rank.rendezvous.broadcast(id), rank.index)?;
+    rank.comms.push(comm);
+    Ok(())
+}
+
+/// Makes a child with the same ranks.
+fn split(rank: &mut Rank) -> Result<()> {
+    let mut child = Handle::default();
+    library::ncclCommSplit(rank.comm()?, 0, rank.index, &mut child, Handle::default())?;
+    rank.comms.push(child);
+    Ok(())
+}
+
+fn end_newest(rank: &mut Rank, end: fn(Handle) -> Result<()>) -> Result<()> {
+    end(rank.comm()?)?;
+    rank.comms.pop();
+    library::cudaStreamSynchronize(rank.stream)
+}

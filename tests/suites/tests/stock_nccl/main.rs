@@ -1,0 +1,4 @@
+//! NCCL's own binary, on the CUDA double.
+
+mod abi;
+mod rig;

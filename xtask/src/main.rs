@@ -1,0 +1,43 @@
+//! The developer's commands. Each installs or fetches what it needs, and says so first.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use braid_rig::build;
+use clap::Parser;
+
+mod demo;
+mod test;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Stage a release build in target/braid
+    Build,
+    /// Check format and lints, and run every suite
+    Test,
+    /// Run a checked all-reduce through stock NCCL and Braid, with no GPU or NIC
+    Demo {
+        /// Run over Soft-RoCE in a QEMU guest, instead of TCP
+        #[arg(long)]
+        rdma: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Build => stage(),
+        Task::Test => test::run(),
+        Task::Demo { rdma: false } => demo::over_tcp(),
+        Task::Demo { rdma: true } => demo::over_soft_roce(),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn stage() -> Result<()> {
+    println!("{}", build::staged_net_plugin()?.display());
+    println!("{}", build::staged_command()?.display());
+    Ok(())
+}

@@ -36,7 +36,6 @@ pub(crate) enum Command {
     FailCompletion { status: u32, after: u64 },
     DeviceFatal,
     QueuePairFatal(u32),
-    DeviceMemory { address: u64, alias: u64, length: u64, inode: u64 },
 }
 
 /// A handle on a running [`crate::Fabric`].

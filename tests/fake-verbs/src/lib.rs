@@ -5,6 +5,9 @@
 //! the caller's memory from outside. So a stopped process still acknowledges, a killed one falls
 //! silent, and neither can hold a lock.
 //!
+//! Device memory is a mapping that the CPU may not touch, whose bytes the NICs reach through another:
+//! the CUDA double's, or any memfd that is also mapped writable. A memfd stands for a dma-buf.
+//!
 //! Whatever the verbs manual forbids is refused and recorded: see [`Control::violations`].
 //!
 //! ```no_run
@@ -27,7 +30,6 @@
 
 mod call;
 mod control;
-mod device_buffer;
 mod fabric;
 mod inventory;
 mod library;
@@ -40,7 +42,6 @@ mod tree;
 
 pub use call::Call;
 pub use control::{Control, Flow};
-pub use device_buffer::DeviceBuffer;
 pub use fabric::Fabric;
 pub use inventory::{Bond, Device, Gid, GidKind, Host, Install, Member, PEER_MEMORY_MODULES, Port, Steering};
 pub use report::{Live, QueuePair, Region, Report, Requests};

@@ -4,8 +4,6 @@ use braid_ffi::generated::verbs::*;
 use serde_json::{Value, json};
 
 use super::World;
-use super::memory::DeviceMemory;
-use super::process::Process;
 use super::wire::Rule;
 use crate::control::Command;
 use crate::{Port, Report};
@@ -51,7 +49,7 @@ impl World {
         }
     }
 
-    pub fn command(&mut self, name: &str, command: Command, process: Process) -> Result<Value, String> {
+    pub fn command(&mut self, name: &str, command: Command) -> Result<Value, String> {
         let place = self.place(name)?;
         match command {
             Command::Report => return Ok(json!(self.report(&place))),
@@ -106,16 +104,6 @@ impl World {
                     found.ok_or(format!("`{name}` has no queue pair {number}"))?,
                     IBV_EVENT_QP_FATAL,
                 );
-            }
-            Command::DeviceMemory { address, alias, length, inode } => {
-                self.device_memory.retain(|memory| (memory.process, memory.address) != (process, address));
-                self.device_memory.extend((length > 0).then_some(DeviceMemory {
-                    process,
-                    address,
-                    alias,
-                    length,
-                    inode,
-                }));
             }
         }
         Ok(Value::Null)

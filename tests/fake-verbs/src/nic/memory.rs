@@ -20,15 +20,6 @@ pub struct Region {
     pub record: crate::Region,
 }
 
-/// A [`crate::DeviceBuffer`].
-pub struct DeviceMemory {
-    pub process: Process,
-    pub address: u64,
-    pub alias: u64,
-    pub length: u64,
-    pub inode: u64,
-}
-
 /// A write that has left the NIC and not yet reached the GPU.
 pub struct Unflushed {
     at: Span,
@@ -73,9 +64,8 @@ impl World {
         let Registration { address, length, iova, access, .. } = wanted;
         let (nic, process) = (self.contexts[&context].nic, self.contexts[&context].process);
         let (host, spec) = (self.host_of(nic), &self.nics[nic].spec);
-        let declared = self.device_memory.iter().find(|memory| {
-            memory.process == process && (memory.address..memory.address + memory.length).contains(&address)
-        });
+        let device_memory = process.read::<u8>(address).is_err();
+        let mirror = if device_memory && wanted.alias == address { process.mirror(address) } else { None };
         let data_direct = wanted.mlx5_access & DATA_DIRECT != 0;
         if dma_buf {
             if !host.dma_buf || (data_direct && spec.data_direct.is_none()) {
@@ -89,10 +79,8 @@ impl World {
                 "the dma-buf does not hold {length} bytes at {}",
                 wanted.offset
             );
-            let matches =
-                |memory: &DeviceMemory| memory.inode == file.ino() && memory.address + wanted.offset == iova;
             require!(
-                declared.is_none_or(matches),
+                mirror.is_none_or(|mirror| (mirror.inode, mirror.offset) == (file.ino(), wanted.offset)),
                 EINVAL,
                 "the dma-buf and offset are not those of the address"
             );
@@ -105,8 +93,7 @@ impl World {
             "remote write and atomic access need local write access"
         );
 
-        let device_memory = process.read::<u8>(address).is_err();
-        let alias = declared.map_or(wanted.alias, |memory| memory.alias + (address - memory.address));
+        let alias = mirror.map_or(wanted.alias, |mirror| mirror.address);
         let base = if device_memory { alias } else { address };
         process.read::<u8>(base)?;
         process.read::<u8>(base.wrapping_add(length - 1))?;

@@ -105,7 +105,6 @@ struct World {
     queues: BTreeMap<Id, completion::Queue>,
     /// Queue pairs that have unfinished send requests.
     busy: BTreeSet<Id>,
-    device_memory: Vec<memory::DeviceMemory>,
     violations: Vec<String>,
 }
 

@@ -26,7 +26,51 @@ fn span(address: u64, length: usize) -> libc::iovec {
     libc::iovec { iov_base: address as *mut _, iov_len: length }
 }
 
+/// A writable mapping of the same byte of a file as some other address.
+#[derive(Clone, Copy)]
+pub struct Mirror {
+    pub address: u64,
+    pub inode: u64,
+    pub offset: u64,
+}
+
+/// A line of `/proc/PID/maps`.
+struct Mapping {
+    start: u64,
+    length: u64,
+    writable: bool,
+    offset: u64,
+    inode: u64,
+}
+
+impl Mapping {
+    fn parse_shared(line: &str) -> Option<Self> {
+        let [range, mode, offset, _, inode] = *line.split(' ').collect::<Vec<_>>().first_chunk()?;
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = range.split_once('-').filter(|_| mode.ends_with('s'))?;
+        let (start, writable) = (hex(start)?, mode.starts_with("rw"));
+        Some(Self {
+            start,
+            length: hex(end)? - start,
+            writable,
+            offset: hex(offset)?,
+            inode: inode.parse().ok()?,
+        })
+    }
+}
+
 impl Process {
+    pub fn mirror(self, address: u64) -> Option<Mirror> {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.0)).ok()?;
+        let maps: Vec<Mapping> = maps.lines().filter_map(Mapping::parse_shared).collect();
+        let trap = maps.iter().find(|map| address.wrapping_sub(map.start) < map.length)?;
+        let (inode, offset) = (trap.inode, trap.offset + (address - trap.start));
+        let view = maps
+            .iter()
+            .find(|map| map.writable && map.inode == inode && offset.wrapping_sub(map.offset) < map.length)?;
+        Some(Mirror { address: view.start + (offset - view.offset), inode, offset })
+    }
+
     pub fn behind(stream: &UnixStream) -> Self {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut size = size_of_val(&peer) as libc::socklen_t;

@@ -114,7 +114,7 @@ impl Shared {
         let mut line = String::new();
         BufReader::new(stream).read_line(&mut line)?;
         let (place, command): (String, _) = serde_json::from_str(&line)?;
-        let reply = self.change(|world| world.command(&place, command, Process::behind(stream)));
+        let reply = self.change(|world| world.command(&place, command));
         writeln!(stream, "{}", serde_json::to_string(&reply)?)
     }
 }

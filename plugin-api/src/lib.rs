@@ -1,3 +1,16 @@
-//! NCCL's plugin ABI.
+//! Write NCCL plugins in safe Rust.
+//!
+//! Implement [`net::Net`], name the type in [`export_net!`], and build a `cdylib`. The macro exports every
+//! table version that this crate knows. An [`Error`] or a panic is written to NCCL's log and returned as a
+//! result code; nothing unwinds into NCCL. Records of the `log` crate go to NCCL's log as well.
+//!
+//! Keep `panic = "unwind"`, and link with `-z nodelete`: NCCL unloads a plugin with its last communicator.
+#![warn(missing_docs)]
 
+mod boundary;
+mod error;
+mod logger;
+pub mod net;
 pub mod sys;
+
+pub use error::{Error, ErrorKind, Result};

@@ -19,6 +19,8 @@ pub use outcome::Outcome;
 /// Sends, receives and all-reduces from 0 bytes to 12 MiB, with plain and with registered buffers.
 pub const NET_STEPS: &str = "init sendrecv sendrecv-reg allreduce allreduce-reg destroy";
 
+const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
+
 /// Keeps NCCL to the kernels that the double plays, and makes it log what tests look for.
 const SETTINGS: [(&str, &str); 6] = [
     ("NCCL_PROTO", "Simple"),
@@ -63,7 +65,7 @@ pub struct Job {
     steps: String,
     deadline: Duration,
     variables: BTreeMap<String, String>,
-    rank_variables: Vec<String>,
+    rank_variables: Vec<(usize, String, String)>,
     network: String,
     loads_braid: bool,
 }
@@ -123,16 +125,23 @@ impl Job {
 
     /// Sets a variable on one rank, over any value for all.
     pub fn rank_env(mut self, rank: usize, name: &str, value: &str) -> Self {
-        self.rank_variables.push(format!("{rank}:{name}={value}"));
+        self.rank_variables.push((rank, name.into(), value.into()));
+        self
+    }
+
+    /// Sets variables on the ranks of one node, such as those that put it on a host of a fake fabric.
+    pub fn node_envs(mut self, node: usize, variables: &[(String, String)]) -> Self {
+        for rank in node * self.ranks_per_node..(node + 1) * self.ranks_per_node {
+            self = variables.iter().fold(self, |job, (name, value)| job.rank_env(rank, name, value));
+        }
         self
     }
 
     /// In the lab guest, gives each of two nodes its own end of `rail`.
     pub fn over(self, rail: &Rail) -> Self {
         assert_eq!(self.nodes, 2, "a rail has two ends");
-        (0..2 * self.ranks_per_node).fold(self, |job, rank| {
-            let device = format!("={}", rail.devices[rank / job.ranks_per_node].name);
-            job.rank_env(rank, "NCCL_IB_HCA", &device)
+        rail.devices.iter().enumerate().fold(self, |job, (node, device)| {
+            job.node_envs(node, &[("NCCL_IB_HCA".into(), format!("={}", device.name))])
         })
     }
 
@@ -145,13 +154,22 @@ impl Job {
         if self.loads_braid {
             folders.push(build::staged_plugins()?);
         }
-        folders.extend(self.variables.get("LD_LIBRARY_PATH").into_iter().flat_map(std::env::split_paths));
+        let folders = std::env::join_paths(folders)?.display().to_string();
+        // The caller's search path comes after the rig's, and not in its place.
+        let merged = |name: &str, value: &str| match name {
+            SEARCH_PATH => format!("{folders}:{value}"),
+            _ => value.to_owned(),
+        };
         let mut command = process::command(build::binary("braid-nccl-driver")?);
-        command.envs(&self.variables).env("LD_LIBRARY_PATH", std::env::join_paths(folders)?);
+        command.env(SEARCH_PATH, &folders);
+        command.envs(self.variables.iter().map(|(name, value)| (name, merged(name, value))));
         command.env("SIM_LAYOUT", kernel_layouts(&self.version)?).arg(wheel::libnccl(&self.version)?);
         command.args([self.nodes, self.ranks_per_node].map(|count| count.to_string()));
         command.arg(self.deadline.as_secs().to_string());
-        command.args(&self.rank_variables).args(self.steps.split_whitespace());
+        for (rank, name, value) in &self.rank_variables {
+            command.arg(format!("{rank}:{name}={}", merged(name, value)));
+        }
+        command.args(self.steps.split_whitespace());
         Ok(command)
     }
 

@@ -65,7 +65,8 @@ impl Channel {
         if work_type == WORK_P2P {
             send_recv::play(self, works);
         } else {
-            let played = kernel.contains("_AllReduce_Sum_f32_RING");
+            // The name tells neither the operator nor the protocol, so a sum in Simple is assumed.
+            let played = kernel.contains("_AllReduce_") && kernel.contains("_f32_RING");
             assert!(played, "the kernel {kernel} is not played");
             works.iter().for_each(|&work| all_reduce::play(self, work));
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use braid_rig::build;
 use clap::Parser;
 
+mod bench;
 mod demo;
 mod test;
 
@@ -16,6 +17,7 @@ enum Task {
     Build,
     /// Check format and lints, and run every suite
     Test,
+    Bench(bench::Options),
     /// Run a checked all-reduce through stock NCCL and Braid, with no GPU or NIC
     Demo {
         /// Run over Soft-RoCE in a QEMU guest, instead of TCP
@@ -28,6 +30,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Build => stage(),
         Task::Test => test::run(),
+        Task::Bench(options) => bench::run(&options),
         Task::Demo { rdma: false } => demo::over_tcp(),
         Task::Demo { rdma: true } => demo::over_soft_roce(),
     };

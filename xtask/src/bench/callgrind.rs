@@ -1,0 +1,85 @@
+//! Counts instructions under callgrind: only inside [`count`], and with a file for each [`end_part`].
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::hint::black_box;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+/// Callgrind, writing into `folder`. Add the program and its arguments.
+pub fn command(folder: &Path) -> Command {
+    let mut command = Command::new("valgrind");
+    command.args(["--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no"]);
+    command.args([
+        "--collect-atstart=no",
+        "--toggle-collect=callgrind_counted",
+        "--dump-after=callgrind_end_part",
+    ]);
+    command.arg(format!("--callgrind-out-file={}", folder.join("part").display()));
+    command
+}
+
+/// Runs `call` with counting on, for this thread.
+pub fn count<T>(mut call: impl FnMut() -> T) -> T {
+    let mut result = None;
+    callgrind_counted(&mut || result = Some(call()));
+    result.expect("the call ran")
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn callgrind_counted(call: &mut dyn FnMut()) {
+    call();
+    // Not a tail call, which would leave this function first.
+    black_box(());
+}
+
+/// Writes out what was counted since the last part.
+pub fn end_part() {
+    callgrind_end_part();
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn callgrind_end_part() {
+    // Keeps this from being dropped, or merged with another empty function.
+    black_box("end of a part");
+}
+
+/// The instructions of a part, counted from 0, by the file that holds their code.
+pub fn read_part(folder: &Path, part: usize) -> Result<BTreeMap<PathBuf, u64>> {
+    let path = folder.join(format!("part.{}", part + 1));
+    parse(&fs::read_to_string(&path).with_context(|| format!("callgrind wrote no {}", path.display()))?)
+}
+
+fn parse(profile: &str) -> Result<BTreeMap<PathBuf, u64>> {
+    let mut totals = BTreeMap::new();
+    let mut object = "";
+    let mut lines = profile.lines();
+    while let Some(line) = lines.next() {
+        if let Some(name) = line.strip_prefix("ob=") {
+            object = name;
+        } else if line.starts_with("calls=") {
+            // The next line is the callee's cost, which is also listed under the callee.
+            lines.next();
+        } else if line.starts_with(|first: char| first.is_ascii_digit() || "+-*".contains(first)) {
+            let cost = line.split(' ').nth(1).map_or(Ok(0), str::parse::<u64>)?;
+            *totals.entry(object.into()).or_default() += cost;
+        }
+    }
+    Ok(totals)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_charged_once_and_to_the_callees_file() {
+        let profile = "summary: 130\nob=/a.so\nfn=f\n0 10\ncob=/b.so\ncfn=g\ncalls=2 0\n0 100\n+1 20\n\n\
+                       ob=/b.so\nfn=g\n0 100\ntotals: 130\n";
+        assert_eq!(parse(profile).unwrap(), BTreeMap::from([("/a.so".into(), 30), ("/b.so".into(), 100)]));
+    }
+}

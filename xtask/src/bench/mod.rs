@@ -1,0 +1,108 @@
+//! `cargo xtask bench`: Braid beside NCCL's own transports, in the same run.
+
+mod callgrind;
+mod instructions;
+
+use anyhow::{Result, ensure};
+use braid_rig::{build, process, wheel};
+
+type Measure = fn(rows: &[&str]) -> Result<()>;
+
+/// Rows that are measured together, on one rig.
+struct Group {
+    name: &'static str,
+    rows: &'static [&'static str],
+    about: &'static str,
+    /// Measures and prints the given rows.
+    run: Measure,
+    /// The part that `run` starts in the lab guest, with [`inside_arguments`].
+    inside: Option<Measure>,
+}
+
+const GROUPS: [Group; 2] = [
+    Group {
+        name: "tcp",
+        rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
+        about: "Loopback TCP, beside NCCL's Socket",
+        run: tcp,
+        inside: None,
+    },
+    Group {
+        name: instructions::GROUP,
+        rows: &instructions::ROWS,
+        about: "User-space instructions inside the table's calls, on Soft-RoCE in the lab guest, beside NCCL's IB",
+        run: instructions::run,
+        inside: Some(instructions::inside),
+    },
+];
+
+/// Measure Braid beside NCCL's own transports
+#[derive(clap::Args)]
+pub struct Options {
+    /// A row such as `tcp/latency`, or a whole group such as `tcp` [default: all]
+    #[arg(value_name = "ROW")]
+    rows: Vec<String>,
+
+    /// Name the rows, and measure nothing
+    #[arg(long)]
+    list: bool,
+
+    #[arg(long, hide = true)]
+    inside: bool,
+}
+
+/// Measures the chosen rows, group by group.
+pub fn run(options: &Options) -> Result<()> {
+    let chosen = choose(&options.rows)?;
+    for (group, rows) in &chosen {
+        match group.inside {
+            Some(inside) if options.inside => inside(rows)?,
+            _ if options.list => rows.iter().for_each(|row| println!("{}/{row}", group.name)),
+            _ => {
+                println!("\n{}: {}\n", group.name, group.about);
+                (group.run)(rows)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn choose(names: &[String]) -> Result<Vec<(&'static Group, Vec<&'static str>)>> {
+    let means =
+        |name: &str, group: &Group, row: &str| name == group.name || name == format!("{}/{row}", group.name);
+    for name in names {
+        let known = GROUPS.iter().any(|group| group.rows.iter().any(|row| means(name, group, row)));
+        ensure!(known, "there is no row `{name}`; `cargo xtask bench --list` names them");
+    }
+    let chosen = GROUPS.iter().map(|group| {
+        let wanted = |row: &&str| names.is_empty() || names.iter().any(|name| means(name, group, row));
+        (group, group.rows.iter().copied().filter(wanted).collect::<Vec<_>>())
+    });
+    Ok(chosen.filter(|(_, rows)| !rows.is_empty()).collect())
+}
+
+/// The arguments that make this executable run the `inside` of `group`.
+fn inside_arguments(group: &str, rows: &[&str]) -> Vec<String> {
+    let rows = rows.iter().map(|row| format!("{group}/{row}"));
+    ["bench", "--inside"].into_iter().map(String::from).chain(rows).collect()
+}
+
+fn tcp(rows: &[&str]) -> Result<()> {
+    let mut braid = process::command(build::staged_command()?);
+    braid.env("BRAID_TRANSPORT", "tcp").env("LD_LIBRARY_PATH", build::staged_plugins()?);
+    braid.args(["bench", "braid", "nccl:socket", "--row", &rows.join(",")]);
+    process::run(braid.arg("--nccl").arg(wheel::libnccl(wheel::NCCL_VERSION)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_are_chosen_by_their_name_or_their_groups() {
+        let chosen = choose(&["instructions".into(), "tcp/rate".into()]).unwrap();
+        let rows: Vec<_> = chosen.iter().map(|(_, rows)| rows.as_slice()).collect();
+        assert_eq!(rows, [&["rate"][..], &instructions::ROWS]);
+        assert!(choose(&["tcp/message".into()]).is_err());
+    }
+}

@@ -1,6 +1,7 @@
 //! The channel between a test process and its child, which stands in for NCCL's bootstrap.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -37,6 +38,14 @@ impl Channel {
         let read = self.socket.read_line(&mut line).expect("the other process answers before its deadline");
         assert!(read > 0, "the other process ended without answering");
         serde_json::from_str(&line).expect("the other process sends the expected type")
+    }
+
+    /// Whether [`Channel::recv`] would return at once.
+    pub fn has_message(&self) -> bool {
+        let mut socket =
+            libc::pollfd { fd: self.socket.get_ref().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: the pointer is to one local entry.
+        !self.socket.buffer().is_empty() || unsafe { libc::poll(&mut socket, 1, 0) } > 0
     }
 
     /// Returns once the other process has called this too.

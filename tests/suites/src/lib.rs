@@ -1,9 +1,12 @@
 //! The suites are the test binaries under `tests/`. `docs/testing.md` says what each rig shows.
 //!
-//! This library is what they share: child processes with their own environment, and checked traffic.
+//! This library is what they share: child processes with their own environment, checked traffic, and
+//! the cases that run on more than one rig.
 
+pub mod cases;
 mod channel;
 mod child;
+mod namespace;
 
 pub use braid_host::traffic;
 pub use channel::Channel;

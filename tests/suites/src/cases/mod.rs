@@ -12,6 +12,30 @@ use braid_host::{Context, Error, Net, RecvComm, Result, SendComm, Version, wait_
 use braid_rig::build;
 use serde::{Deserialize, Serialize};
 
+/// Calls the macro `$then` with every case of this module, and with a suite's own.
+#[macro_export]
+macro_rules! with_shared_cases {
+    ($then:ident, $($own:tt)*) => {
+        $then! {
+            data::every_table_version_has_the_same_devices_and_carries_traffic,
+            data::short_and_empty_sends_report_their_size_and_touch_nothing_else,
+            data::a_message_may_start_anywhere_and_fill_its_buffer_exactly,
+            data::grouped_receives_take_sends_by_tag_in_any_order,
+            data::a_comm_holds_32_receives_and_every_send_that_they_take,
+            data::a_send_longer_than_its_buffer_is_an_error_that_names_both_ends,
+            data::hints_are_taken_before_and_during_traffic,
+            data::memory_is_registered_on_another_thread_during_traffic,
+            flags::an_optional_completion_is_reported_only_on_arrival,
+            peers::f20_a_killed_peer_is_a_lasting_error_for_a_side_that_only_waits,
+            peers::f20_a_peer_killed_in_mid_traffic_is_an_error_both_ways,
+            peers::f20_an_idle_or_frozen_peer_is_not_dead,
+            peers::a_peer_that_closes_after_its_last_send_loses_none_of_it,
+            peers::f22_closing_waits_for_no_frozen_peer_and_frees_the_buffers,
+            $($own)*
+        }
+    };
+}
+
 /// The devices that a case connects. Where it starts a peer, that process uses `far`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Route {

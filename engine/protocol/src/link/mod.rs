@@ -1,0 +1,357 @@
+//! A link: the strands between two endpoints, and what keeps them alive.
+//!
+//! It knows nothing of messages. Whatever gives them meaning plugs in as [`Traffic`].
+
+mod joining;
+mod policy;
+mod tending;
+mod watch;
+
+use serde::{Deserialize, Serialize};
+
+use crate::courier::Courier;
+use crate::net::{Offer, Piece};
+use crate::{Cause, Control, Event, Nanos, StrandId, Wire};
+use policy::History;
+use watch::Watch;
+
+/// What a strand is for. Traffic takes the first kind that has a live strand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It runs on the link's own device.
+    Member,
+    /// The same, on a bond: strands with the same `bond` should each get a member of it to themselves.
+    Bonded { bond: u8, member_mbps: u32 },
+    /// It runs on another NIC, and is connected only when needed.
+    Standby,
+    /// It is the set-up socket. Every plan ends with one.
+    Socket,
+}
+
+impl Role {
+    pub fn is_member(self) -> bool {
+        self.rank() == 0
+    }
+
+    fn rank(self) -> u8 {
+        match self {
+            Self::Member | Self::Bonded { .. } => 0,
+            Self::Standby => 1,
+            Self::Socket => 2,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// One role for each strand: fewer than 256, the socket last.
+    pub plan: Vec<Role>,
+    /// Whether the socket may carry data.
+    pub socket_carries: bool,
+    /// Whether this device has reached this peer before. If so, a dead path at set-up is an outage, and not a
+    /// mistake in the fabric.
+    pub reached_before: bool,
+    /// How long requests wait with every path gone.
+    pub give_up: Nanos,
+    /// Where every sequence starts, at both ends. Not zero, which fresh memory holds.
+    pub first_number: u64,
+}
+
+/// Why a link is dead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// No strand of its own device came up at set-up.
+    Unreachable,
+    /// Every path stayed gone for this long.
+    GaveUp(Nanos),
+    /// The peer closed, failed or died.
+    PeerEnded,
+    /// A strand reported [`Event::Fatal`].
+    Fatal(StrandId),
+    /// The peer's NIC acknowledged pieces that never arrived, and their source has been released.
+    Vanished(StrandId),
+    /// A send is longer than the buffer offered for it.
+    TooLong { len: u32, capacity: u32, tag: i32 },
+    /// Memory was deregistered under a request.
+    Deregistered,
+    /// The peer broke the protocol.
+    Protocol(&'static str),
+}
+
+/// What happened on one strand, over all its lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Payload that was acknowledged, or that arrived.
+    pub bytes: u64,
+    pub pieces: u64,
+    /// Payload that had to go again elsewhere.
+    pub resent_bytes: u64,
+    pub losses: u64,
+    pub returns: u64,
+    pub redraws: u64,
+}
+
+/// The meaning of a link's messages.
+pub(crate) trait Traffic<W> {
+    /// Whether a caller is waiting for the link.
+    fn is_waiting(&mut self) -> bool;
+
+    fn acked(&mut self, _link: &mut Link, _strand: StrandId, _position: u64, _wire: &mut W) {}
+
+    /// Gives the piece's length.
+    fn arrived(&mut self, _strand: StrandId, _piece: Piece) -> Result<u32, Failure> {
+        Err(Failure::Protocol("data arrived at the sending end"))
+    }
+
+    fn offered(&mut self, _offer: Offer) -> Result<(), Failure> {
+        Err(Failure::Protocol("an offer arrived at the receiving end"))
+    }
+
+    /// The peer may lack offers, or their keys for a standby.
+    fn offer_again(&mut self, _link: &mut Link, _wire: &mut W) {}
+
+    /// Both ends of the strand are shut, and the peer took in this many pieces.
+    fn fenced(&mut self, _link: &mut Link, _strand: StrandId, _arrivals: u64) -> Result<(), Failure> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Idle,
+    /// A chore makes this end.
+    Building,
+    /// The leader waits for the follower's end.
+    Invited,
+    /// A chore connects the leader's end.
+    Connecting,
+    /// The leader waits for a probe to come back.
+    Probing,
+    /// The follower waits for the leader's word.
+    Accepted,
+    /// A chore registers memory on a standby's port.
+    Adopting,
+    /// The leader waits for the follower's word.
+    Confirming,
+    Live,
+    /// This end is shut, and its last events are on their way.
+    Draining(Cause),
+    /// This end has sent its fence, and waits for the peer's.
+    Fenced,
+}
+
+struct Strand {
+    role: Role,
+    state: State,
+    /// A reason to shut it that came while a chore was running.
+    doomed: Option<Cause>,
+    /// The count in the peer's fence, if that came first.
+    peer_arrivals: Option<u64>,
+    arrivals: u64,
+    /// Whether this life got as far as being readied for traffic.
+    was_ready: bool,
+    suspect: bool,
+    watch: Watch,
+    history: History,
+    counters: Counters,
+}
+
+/// A loss that the user has yet to hear the end of.
+struct Loss {
+    strand: StrandId,
+    cause: Cause,
+    seen_by_peer: bool,
+    since: Nanos,
+    told: bool,
+}
+
+/// One end of a link. The leader decides which strands to open; either end may shut one.
+pub struct Link {
+    config: Config,
+    leader: bool,
+    open: bool,
+    strands: Vec<Strand>,
+    courier: Courier,
+    /// The live strands.
+    live: Vec<StrandId>,
+    /// Those of them that should get new work.
+    carriers: Vec<StrandId>,
+    /// Counts changes to those two lists.
+    generation: u64,
+    losses: Vec<Loss>,
+    last_tended: Option<Nanos>,
+    /// Time that callers have waited with no path.
+    pathless: Nanos,
+    /// Whether something is under way that each poll should attend to.
+    urgent: bool,
+    socket_usable: bool,
+    /// Time since the peer is known to have ended.
+    peer_ended: Option<Nanos>,
+    failure: Option<Failure>,
+}
+
+impl Link {
+    pub(crate) fn new(config: Config, leader: bool) -> Self {
+        let strand = |&role| Strand {
+            role,
+            state: State::Idle,
+            doomed: None,
+            peer_arrivals: None,
+            arrivals: 0,
+            was_ready: false,
+            suspect: false,
+            watch: Watch::new(),
+            history: History::default(),
+            counters: Counters::default(),
+        };
+        Self {
+            strands: config.plan.iter().map(strand).collect(),
+            courier: Courier::new(config.plan.len(), config.first_number),
+            config,
+            leader,
+            open: false,
+            live: Vec::new(),
+            carriers: Vec::new(),
+            generation: 0,
+            losses: Vec::new(),
+            last_tended: None,
+            pathless: 0,
+            urgent: true,
+            socket_usable: true,
+            peer_ended: None,
+            failure: None,
+        }
+    }
+
+    /// Whether set-up is over.
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    #[inline]
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.urgent
+    }
+
+    #[inline]
+    pub fn live(&self) -> &[StrandId] {
+        &self.live
+    }
+
+    pub fn counters(&self, strand: StrandId) -> Counters {
+        self.strands[usize::from(strand)].counters
+    }
+
+    /// Hears that the peer closed or died. What it sent before may still be on its way.
+    pub fn peer_has_ended(&mut self) {
+        self.peer_ended.get_or_insert(0);
+        self.urgent = true;
+    }
+
+    /// Hears that the socket was reset. The peer has most likely died, so it gets little time to show otherwise.
+    pub fn socket_was_reset(&mut self) {
+        self.config.give_up = self.config.give_up.min(watch::SILENCE_LIMIT / 2);
+    }
+
+    /// Ends the link for good, and stops every strand. The first failure stands.
+    pub fn fail(&mut self, failure: Failure, wire: &mut impl Wire) {
+        if self.failure.is_some() {
+            return;
+        }
+        self.failure = Some(failure);
+        for id in self.ids() {
+            if !matches!(self.strand(id).state, State::Idle | State::Draining(_) | State::Fenced) {
+                wire.shut(id);
+            }
+            self.strand(id).state = State::Idle;
+        }
+        self.regroup();
+    }
+
+    pub(crate) fn role(&self, strand: StrandId) -> Role {
+        self.strands[usize::from(strand)].role
+    }
+
+    #[inline]
+    pub(crate) fn carriers(&self) -> &[StrandId] {
+        &self.carriers
+    }
+
+    #[inline]
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    #[inline]
+    pub(crate) fn count(&mut self, strand: StrandId) -> &mut Counters {
+        &mut self.strand(strand).counters
+    }
+
+    /// Hears that payload got through.
+    #[inline]
+    pub(crate) fn progressed(&mut self) {
+        self.pathless = 0;
+    }
+
+    pub(crate) fn tell(&mut self, message: Control) {
+        self.courier.push(message);
+    }
+
+    /// Sends control messages. During set-up only the socket carries them.
+    pub(crate) fn flush(&mut self, wire: &mut impl Wire) {
+        let (strands, open, socket_usable) = (&self.strands, self.open, self.socket_usable);
+        let usable = |path: usize| match strands[path].role {
+            Role::Socket => socket_usable,
+            _ => open && strands[path].state == State::Live,
+        };
+        self.courier
+            .flush(usable, |path, frame| StrandId::try_from(path).is_ok_and(|id| wire.send_frame(id, frame)));
+    }
+
+    /// Takes in every event that a strand has.
+    #[inline]
+    pub(crate) fn poll<W: Wire>(&mut self, id: StrandId, traffic: &mut impl Traffic<W>, wire: &mut W) {
+        while let Some(event) = wire.poll(id) {
+            match event {
+                Event::Acked(position) => traffic.acked(self, id, position, wire),
+                Event::Arrived(piece) => match traffic.arrived(id, piece) {
+                    Ok(len) => {
+                        let strand = self.strand(id);
+                        strand.arrivals += 1;
+                        strand.counters.pieces += 1;
+                        strand.counters.bytes += u64::from(len);
+                        self.progressed();
+                    }
+                    Err(failure) => return self.fail(failure, wire),
+                },
+                event => self.handle_event(id, event, traffic, wire),
+            }
+        }
+    }
+
+    #[inline]
+    fn strand(&mut self, id: StrandId) -> &mut Strand {
+        &mut self.strands[usize::from(id)]
+    }
+
+    fn ids(&self) -> impl Iterator<Item = StrandId> + use<> {
+        (0..=StrandId::MAX).take(self.strands.len())
+    }
+
+    /// Works out the live strands and the carriers.
+    fn regroup(&mut self) {
+        let of = |id: &StrandId| &self.strands[usize::from(*id)];
+        self.live.clear();
+        self.live.extend(self.ids().filter(|id| of(id).state == State::Live));
+        let standing = |id: &StrandId| (of(id).role == Role::Socket, of(id).suspect, of(id).role.rank());
+        let best = self.live.iter().map(standing).min();
+        self.carriers.clear();
+        self.carriers.extend(self.live.iter().filter(|id| Some(standing(id)) == best));
+        self.generation += 1;
+    }
+}

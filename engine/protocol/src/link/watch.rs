@@ -1,0 +1,94 @@
+//! Tells a silent strand from a slow one.
+
+use crate::{Activity, MILLISECOND, Nanos, SECOND};
+
+/// No strand is called stalled sooner than this.
+const LEAST_PATIENCE: Nanos = 2 * MILLISECOND;
+/// A strand is stalled after this many of its own longest recent waits.
+const PATIENCE_IN_WAITS: Nanos = 8;
+/// With no sibling to compare with, a strand is lost after this much silence, or more if it is slow.
+pub(super) const SILENCE_LIMIT: Nanos = 500 * MILLISECOND;
+const LONGEST_SILENCE_LIMIT: Nanos = 5 * SECOND;
+/// Siblings must be heard this often before their word counts against a strand.
+const WITNESSINGS: u32 = 3;
+
+#[derive(Debug)]
+pub(super) struct Watch {
+    heard: u64,
+    waiting: bool,
+    /// Time for which an acknowledgement has been due.
+    pub silence: Nanos,
+    /// Time since anything was heard or probed.
+    pub quiet: Nanos,
+    /// The longest recent wait that ended well.
+    longest_wait: Nanos,
+    waits: u32,
+    /// The silence when a sibling was first heard, and how often since.
+    witness: Option<(Nanos, u32)>,
+    /// Doubles the least patience, once for each recent stall.
+    pub stalls: u32,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        let longest_wait = 12 * MILLISECOND;
+        Self {
+            heard: 0,
+            waiting: false,
+            silence: 0,
+            quiet: 0,
+            longest_wait,
+            waits: 0,
+            witness: None,
+            stalls: 0,
+        }
+    }
+
+    /// Starts on a new life of the strand, keeping what is known of its path.
+    pub fn restart(&mut self) {
+        (self.heard, self.waiting, self.silence, self.quiet, self.witness) = (0, false, 0, 0, None);
+    }
+
+    /// Looks at a strand that was just polled, `step` after the last look. Tells whether it showed life.
+    pub fn observe(&mut self, activity: Activity, arrivals: u64, step: Nanos) -> bool {
+        let heard = activity.acked + arrivals;
+        let alive = std::mem::replace(&mut self.heard, heard) != heard;
+        if alive {
+            // The first guess is forgotten fast, and what was measured slowly.
+            let fading = if self.waits < 16 { self.longest_wait / 4 } else { self.longest_wait / 64 };
+            self.longest_wait = self.silence.max(self.longest_wait - fading);
+            self.waits = self.waits.saturating_add(1);
+            (self.silence, self.quiet, self.witness) = (0, 0, None);
+        } else {
+            self.quiet += step;
+            self.silence += if self.waiting { step } else { 0 };
+        }
+        self.waiting = activity.signalled > activity.acked;
+        alive
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.waiting
+    }
+
+    pub fn patience(&self) -> Nanos {
+        (LEAST_PATIENCE << self.stalls.min(5)).max(PATIENCE_IN_WAITS * self.longest_wait).min(self.limit())
+    }
+
+    pub fn limit(&self) -> Nanos {
+        (4 * self.longest_wait).clamp(SILENCE_LIMIT, LONGEST_SILENCE_LIMIT)
+    }
+
+    /// A suspect gets no new work, and its siblings are probed.
+    pub fn is_suspect(&self) -> bool {
+        self.silence >= self.patience() / 2
+    }
+
+    /// Hears that a sibling showed life while this strand was suspect. Tells whether that has gone on for long
+    /// enough to convict it. A pause of the whole fabric convicts nobody, since all strands wake together.
+    pub fn witness(&mut self) -> bool {
+        let (since, count) = self.witness.unwrap_or((self.silence, 0));
+        self.witness = Some((since, count + 1));
+        count + 1 >= WITNESSINGS && self.silence - since >= self.patience() / 2
+    }
+}

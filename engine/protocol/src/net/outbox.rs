@@ -1,0 +1,199 @@
+//! The sender's pieces: cut, handed to strands, acknowledged, and after a fence handed out again.
+
+use std::collections::VecDeque;
+
+use super::{Buffer, BufferId, GROUP_SIZE, GROUPS, Offer, Piece, SendWire, Write, slot_of};
+use crate::link::{Config, Failure, Link, Role, Traffic};
+use crate::schedule::Scheduler;
+use crate::schedule::pace::GRAIN;
+use crate::{Cause, StrandId};
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Message {
+    pub source: Buffer,
+    pub group: u64,
+    /// Its stretches that are waiting or in flight.
+    pub unacked: u32,
+    /// Whether the caller has yet to hear that it is done.
+    pub held: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Stretch {
+    id: BufferId,
+    offset: u32,
+    len: u32,
+}
+
+/// What one strand carries in its present life.
+#[derive(Default)]
+struct Flights {
+    flying: VecDeque<(u64, Stretch)>,
+    acked: u64,
+}
+
+pub(super) struct Outbox {
+    pub offers: Box<[[Offer; GROUP_SIZE]; GROUPS]>,
+    /// For each slot, the group whose offers are all there.
+    pub whole: [u64; GROUPS],
+    pub messages: Box<[Message; GROUPS * GROUP_SIZE]>,
+    pub held: usize,
+    /// Whether a send was turned away since the last tending.
+    pub refused: bool,
+    /// Bytes that no strand has taken yet.
+    pub backlog: u64,
+    waiting: VecDeque<Stretch>,
+    strands: Vec<Flights>,
+    scheduler: Scheduler,
+    longest_tail: u32,
+}
+
+impl Outbox {
+    pub fn new(config: &Config, longest_tail: Option<u32>) -> Self {
+        let flights = |role: &Role| {
+            let room = if role.is_member() { GROUPS * GROUP_SIZE } else { 0 };
+            Flights { flying: VecDeque::with_capacity(room), acked: 0 }
+        };
+        Self {
+            offers: Box::new([[Offer::default(); GROUP_SIZE]; GROUPS]),
+            whole: [config.first_number.wrapping_sub(1); GROUPS],
+            messages: Box::new([Message::default(); GROUPS * GROUP_SIZE]),
+            held: 0,
+            refused: false,
+            backlog: 0,
+            waiting: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
+            strands: config.plan.iter().map(flights).collect(),
+            scheduler: Scheduler::new(&config.plan),
+            longest_tail: longest_tail.map_or(u32::MAX, |longest| longest.max(GRAIN)),
+        }
+    }
+
+    #[inline]
+    pub fn accept(&mut self, id: BufferId, message: Message) {
+        self.messages[usize::from(id)] = message;
+        self.held += 1;
+        self.backlog += u64::from(message.source.len);
+        self.waiting.push_back(Stretch { id, offset: 0, len: message.source.len });
+    }
+
+    #[inline]
+    pub fn is_flying(&self, strand: StrandId) -> bool {
+        !self.strands[usize::from(strand)].flying.is_empty()
+    }
+
+    /// Hands waiting stretches to strands, with one doorbell for each strand.
+    #[inline]
+    pub fn pump(&mut self, link: &mut Link, wire: &mut impl SendWire) {
+        if !self.waiting.is_empty() {
+            self.hand_out(link, wire);
+        }
+    }
+
+    fn hand_out(&mut self, link: &mut Link, wire: &mut impl SendWire) {
+        self.scheduler.follow(link);
+        while let Some(next) = self.waiting.front_mut() {
+            let message = &mut self.messages[usize::from(next.id)];
+            if message.unacked == 0 {
+                // The receiver closed with this message in hand.
+                self.backlog -= u64::from(next.len);
+                self.waiting.pop_front();
+                continue;
+            }
+            let Some((strand, mut len)) = self.scheduler.pick(next.len, self.backlog, wire) else { break };
+            let Stretch { id, offset, .. } = *next;
+            if len > self.longest_tail && offset > 0 && offset + len == message.source.len {
+                len = (len - 1) / GRAIN * GRAIN;
+            }
+            if len == next.len {
+                self.waiting.pop_front();
+            } else {
+                (next.offset, next.len) = (offset + len, next.len - len);
+                message.unacked += 1;
+            }
+            self.backlog -= u64::from(len);
+            let (piece, source) = (Piece::new(id, offset, len, message.source.len), &message.source);
+            let target = &self.offers[usize::from(id) / GROUP_SIZE][usize::from(id) % GROUP_SIZE];
+            let position = wire.write(strand, Write { piece, offset, source, target });
+            self.strands[usize::from(strand)].flying.push_back((position, Stretch { id, offset, len }));
+            self.scheduler.posted(strand, len, wire);
+        }
+        for &strand in self.scheduler.carriers() {
+            wire.ring(strand);
+        }
+    }
+
+    /// Retires a strand that is to be drawn anew, once nothing is in flight on it.
+    pub fn redraw(&mut self, link: &mut Link, wire: &mut impl SendWire) {
+        self.scheduler.follow(link);
+        if let Some(strand) = self.scheduler.take_redraw() {
+            link.count(strand).redraws += 1;
+            link.shut(strand, Cause::Retired, self, wire);
+            self.scheduler.follow(link);
+        }
+    }
+
+    /// Counts a strand's oldest piece as delivered, and gives its length.
+    #[inline]
+    fn land(&mut self, link: &mut Link, strand: StrandId) -> u64 {
+        let flights = &mut self.strands[usize::from(strand)];
+        let Some((_, stretch)) = flights.flying.pop_front() else { return 0 };
+        flights.acked += 1;
+        let message = &mut self.messages[usize::from(stretch.id)];
+        message.unacked = message.unacked.saturating_sub(1);
+        let counters = link.count(strand);
+        counters.pieces += 1;
+        counters.bytes += u64::from(stretch.len);
+        link.progressed();
+        stretch.len.into()
+    }
+}
+
+impl<W: SendWire> Traffic<W> for Outbox {
+    fn is_waiting(&mut self) -> bool {
+        std::mem::take(&mut self.refused) || self.held > 0
+    }
+
+    #[inline]
+    fn acked(&mut self, link: &mut Link, strand: StrandId, position: u64, wire: &mut W) {
+        let mut bytes = 0;
+        while self.strands[usize::from(strand)].flying.front().is_some_and(|&(at, _)| at <= position) {
+            bytes += self.land(link, strand);
+        }
+        self.scheduler.acked(strand, bytes, wire);
+    }
+
+    fn offered(&mut self, offer: Offer) -> Result<(), Failure> {
+        if offer.index >= offer.count || usize::from(offer.count) > GROUP_SIZE {
+            return Err(Failure::Protocol("an offer lies outside its group"));
+        }
+        let slot = slot_of(offer.group);
+        // The same group may come again with new keys. An older one has been filled meanwhile.
+        if offer.group.wrapping_sub(self.whole[slot]).cast_signed() >= 0 {
+            self.offers[slot][usize::from(offer.index)] = offer;
+            if offer.index + 1 == offer.count {
+                self.whole[slot] = offer.group;
+            }
+        }
+        Ok(())
+    }
+
+    fn fenced(&mut self, link: &mut Link, strand: StrandId, arrivals: u64) -> Result<(), Failure> {
+        let flights = &self.strands[usize::from(strand)];
+        let unacknowledged = arrivals.checked_sub(flights.acked).ok_or(Failure::Vanished(strand))?;
+        if unacknowledged > flights.flying.len() as u64 {
+            return Err(Failure::Protocol("a fence counts more pieces than were sent"));
+        }
+        for _ in 0..unacknowledged {
+            self.land(link, strand);
+        }
+        let flights = &mut self.strands[usize::from(strand)];
+        flights.acked = 0;
+        while let Some((_, stretch)) = flights.flying.pop_back() {
+            link.count(strand).resent_bytes += u64::from(stretch.len);
+            self.backlog += u64::from(stretch.len);
+            self.waiting.push_front(stretch);
+        }
+        self.scheduler.emptied(strand);
+        Ok(())
+    }
+}

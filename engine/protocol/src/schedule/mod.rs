@@ -1,0 +1,153 @@
+//! Scheduling by measured speed.
+
+pub(crate) mod pace;
+mod share;
+mod spread;
+
+use crate::link::{Link, Role};
+use crate::net::SendWire;
+use crate::{Note, StrandId, Wire};
+use pace::{Pace, WORTH_TIMING};
+use spread::{Spread, Step};
+
+pub(crate) struct Scheduler {
+    paces: Vec<Pace>,
+    /// For each strand, its place in `bonds`.
+    bond_of: Vec<Option<usize>>,
+    bonds: Vec<Spread>,
+    /// The link's carriers, as of its `generation`.
+    offered: Vec<StrandId>,
+    generation: u64,
+    /// Those of them that no measurement keeps idle.
+    carriers: Vec<StrandId>,
+    redraws: Vec<StrandId>,
+}
+
+impl Scheduler {
+    pub fn new(plan: &[Role]) -> Self {
+        let (mut names, mut bonds) = (Vec::new(), Vec::new());
+        let bond_of = |role: &Role| {
+            let &Role::Bonded { bond, member_mbps } = role else { return None };
+            if !names.contains(&bond) {
+                names.push(bond);
+                bonds.push(Spread::new(member_mbps));
+            }
+            names.iter().position(|&name| name == bond)
+        };
+        let bond_of = plan.iter().map(bond_of).collect();
+        let room = || Vec::with_capacity(plan.len());
+        let paces = vec![Pace::new(); plan.len()];
+        Self { paces, bond_of, bonds, offered: room(), generation: 0, carriers: room(), redraws: room() }
+    }
+
+    #[inline]
+    pub fn carriers(&self) -> &[StrandId] {
+        &self.carriers
+    }
+
+    /// Catches up with the link's strands.
+    #[inline]
+    pub fn follow(&mut self, link: &Link) {
+        if self.generation != link.generation() {
+            self.catch_up(link);
+        }
+    }
+
+    #[cold]
+    fn catch_up(&mut self, link: &Link) {
+        self.generation = link.generation();
+        link.carriers().clone_into(&mut self.offered);
+        self.redraws.retain(|strand| link.live().contains(strand));
+        for (index, bond) in self.bonds.iter_mut().enumerate() {
+            let in_bond = |strand: &&StrandId| self.bond_of[usize::from(**strand)] == Some(index);
+            self.carriers.clear();
+            self.carriers.extend(link.live().iter().filter(in_bond).filter(|it| !self.redraws.contains(it)));
+            bond.set_live(&self.carriers);
+        }
+        self.regroup();
+    }
+
+    fn regroup(&mut self) {
+        let runs = |strand: &&StrandId| {
+            self.bond_of[usize::from(**strand)].is_none_or(|bond| self.bonds[bond].active().contains(strand))
+        };
+        self.carriers.clear();
+        self.carriers.extend(self.offered.iter().filter(runs));
+        if self.carriers.is_empty() {
+            self.carriers.extend(&self.offered);
+        }
+    }
+
+    /// A strand for the next of `backlog` waiting bytes, and how many of these `len` it takes.
+    #[inline]
+    pub fn pick(&mut self, len: u32, backlog: u64, wire: &mut impl SendWire) -> Option<(StrandId, u32)> {
+        if let [only] = self.carriers[..] {
+            let pace = &self.paces[usize::from(only)];
+            let has_room = (pace.queued < pace.window || len < WORTH_TIMING) && wire.has_room(only);
+            return has_room.then(|| (only, share::cut(len, pace.piece)));
+        }
+        share::pick(&self.carriers, &mut self.paces, len, backlog, wire)
+    }
+
+    #[inline]
+    pub fn posted(&mut self, strand: StrandId, len: u32, wire: &impl Wire) {
+        let several = self.offered.len() > 1;
+        let pace = &mut self.paces[usize::from(strand)];
+        pace.queued += u64::from(len);
+        if !pace.is_timing() && (len >= WORTH_TIMING || (several && pace.queued >= WORTH_TIMING.into())) {
+            let now = wire.now();
+            pace.start_timing(now);
+            if let Some(bond) = self.bond_of[usize::from(strand)] {
+                self.bonds[bond].posted(now);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn acked(&mut self, strand: StrandId, bytes: u64, wire: &mut impl Wire) {
+        let pace = &mut self.paces[usize::from(strand)];
+        pace.queued -= bytes;
+        if pace.is_timing() && bytes > 0 {
+            self.measure(strand, bytes, wire);
+        }
+    }
+
+    fn measure(&mut self, strand: StrandId, bytes: u64, wire: &mut impl Wire) {
+        let now = wire.now();
+        self.paces[usize::from(strand)].sample(bytes, now);
+        let Some(bond) = self.bond_of[usize::from(strand)].map(|bond| &mut self.bonds[bond]) else { return };
+        let queued =
+            |strands: &[StrandId]| strands.iter().map(|&it| self.paces[usize::from(it)].queued).sum::<u64>();
+        let (active, all) = (queued(bond.active()), queued(bond.strands()));
+        let counts = bond.active().contains(&strand);
+        let Some(step) =
+            bond.acked(now, bytes, active, if counts { all - active } else { all - active + bytes })
+        else {
+            return;
+        };
+        // What was measured under another grouping would starve a strand of the work that could correct it.
+        let model = self.paces[usize::from(bond.strands()[0])].clone();
+        for &other in bond.strands() {
+            self.paces[usize::from(other)].assume(&model);
+        }
+        match step {
+            Step::Regroup => {}
+            Step::Redraw(strand) => self.redraws.push(strand),
+            Step::Settled { gain, draws } => {
+                wire.note(Note::Spread { strand, strands: bond.strands().len(), gain, draws });
+            }
+        }
+        self.regroup();
+    }
+
+    /// Hears that a fence took everything off a strand.
+    pub fn emptied(&mut self, strand: StrandId) {
+        self.paces[usize::from(strand)].forget_queue();
+    }
+
+    /// A strand to draw anew, which has nothing in flight.
+    pub fn take_redraw(&mut self) -> Option<StrandId> {
+        let index = self.redraws.iter().position(|&strand| self.paces[usize::from(strand)].queued == 0)?;
+        Some(self.redraws.swap_remove(index))
+    }
+}

@@ -60,6 +60,8 @@ pub struct Endpoint {
     pub queue_pair: u32,
     pub first_packet: u32,
     pub flow_label: u32,
+    /// How many receives it has posted.
+    pub receives: u32,
     pub ece: Option<Ece>,
     /// The block that the other end writes offers, credits and probes to.
     pub mailbox: u64,

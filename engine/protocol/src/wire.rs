@@ -62,6 +62,12 @@ pub enum Event {
     Acked(u64),
     /// A piece of a message is in place.
     Arrived(Piece),
+    /// A piece has come by a strand that cannot place it unaided. [`place`](crate::net::ReceiveWire::place)
+    /// answers.
+    Carried {
+        piece: Piece,
+        offset: u32,
+    },
     /// The strand failed; another may serve.
     Failed(Cause),
     /// The strand failed in a way that would repeat on any other, such as a protection error.

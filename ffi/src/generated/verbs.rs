@@ -14,6 +14,8 @@ pub type __u32 = libc::c_uint;
 pub type __u64 = libc::c_ulonglong;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
+pub const IB_UVERBS_QPF_GRH_REQUIRED: ib_uverbs_query_port_flags = 1;
+pub type ib_uverbs_query_port_flags = libc::c_uint;
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH: ib_uverbs_advise_mr_advice = 0;
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE: ib_uverbs_advise_mr_advice = 1;
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT: ib_uverbs_advise_mr_advice = 2;
@@ -1444,6 +1446,8 @@ impl Default for verbs_context {
         }
     }
 }
+pub const MLX5_IB_UAPI_REG_DMABUF_ACCESS_DATA_DIRECT: mlx5_ib_uapi_reg_dmabuf_flags = 1;
+pub type mlx5_ib_uapi_reg_dmabuf_flags = libc::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct mlx5_ib_uapi_reg {

@@ -36,6 +36,11 @@ impl Link {
         let in_chore = matches!(strand.state, State::Building | State::Connecting | State::Adopting);
         match (event, strand.state) {
             (Event::Fatal, _) => self.fail(Failure::Fatal(id), wire),
+            (Event::Carried { piece, offset }, _) => {
+                if let Err(failure) = traffic.carried(id, piece, offset, wire) {
+                    self.fail(failure, wire);
+                }
+            }
             (Event::Failed(cause), _) => self.shut(id, cause, traffic, wire),
             (Event::Drained, State::Draining(cause)) => {
                 let arrivals = strand.arrivals;

@@ -74,6 +74,8 @@ pub enum Failure {
     TooLong { len: u32, capacity: u32, tag: i32 },
     /// Memory was deregistered under a request.
     Deregistered,
+    /// Whatever carries the link failed, for a reason that it knows.
+    Local,
     /// The peer broke the protocol.
     Protocol(&'static str),
 }
@@ -100,6 +102,16 @@ pub(crate) trait Traffic<W> {
 
     /// Gives the piece's length.
     fn arrived(&mut self, _strand: StrandId, _piece: Piece) -> Result<u32, Failure> {
+        Err(Failure::Protocol("data arrived at the sending end"))
+    }
+
+    fn carried(
+        &mut self,
+        _strand: StrandId,
+        _piece: Piece,
+        _offset: u32,
+        _wire: &mut W,
+    ) -> Result<(), Failure> {
         Err(Failure::Protocol("data arrived at the sending end"))
     }
 
@@ -226,6 +238,11 @@ impl Link {
     /// Whether set-up is over.
     pub fn is_open(&self) -> bool {
         self.open
+    }
+
+    /// Whether nothing yet shows that the two devices reach each other.
+    pub fn has_never_connected(&self) -> bool {
+        !self.open && self.live.is_empty() && !self.config.reached_before
     }
 
     #[inline]

@@ -28,7 +28,8 @@ pub(super) struct History {
     /// The wait after it was lost; zero once an attempt has been made.
     hold: Nanos,
     pub live_since: Nanos,
-    lost_since: Option<Nanos>,
+    /// When and why it was lost, if it has not come back.
+    lost: Option<(Nanos, Cause)>,
     /// Whether it has had an error, a port event or the full silence. TCP waits until every strand has.
     written_off: bool,
 }
@@ -37,7 +38,7 @@ impl History {
     /// Gives the time when it was lost, if it was.
     pub fn went_live(&mut self, now: Nanos) -> Option<Nanos> {
         (self.live_since, self.failures, self.written_off) = (now, 0, false);
-        self.lost_since.take()
+        self.lost.take().map(|(since, _)| since)
     }
 
     fn due(&self, desperate: bool) -> Nanos {
@@ -59,6 +60,11 @@ impl Link {
         }
     }
 
+    /// Why a strand was lost, or first failed to come up, if it has not been live since.
+    pub fn why_lost(&self, strand: StrandId) -> Option<Cause> {
+        self.strands[usize::from(strand)].history.lost.map(|(_, cause)| cause)
+    }
+
     pub(super) fn record_end(&mut self, id: StrandId, cause: Cause, was_live: bool, now: Nanos) {
         let open = self.open;
         let Strand { history, watch, .. } = self.strand(id);
@@ -67,7 +73,7 @@ impl Link {
             return;
         }
         history.written_off = cause != Cause::Stalled;
-        history.lost_since.get_or_insert(now);
+        history.lost.get_or_insert((now, cause));
         if !was_live {
             // At set-up the wire has already retried what is worth retrying.
             let step = if !open && cause == Cause::Refused { SETUP_ATTEMPTS } else { 1 };
@@ -115,8 +121,8 @@ impl Link {
         let live = |rank| strands().filter(move |it| it.role.rank() == rank && it.state == State::Live);
         let member_heard = live(0).any(|it| it.watch.silence < STANDBY_AFTER.max(it.watch.patience() / 2));
         // A member that is being drawn anew, or was only suspected, may well be back in a moment.
-        let member_expected = strands()
-            .any(|it| it.role.is_member() && it.state != State::Live && it.history.lost_since.is_none());
+        let member_expected =
+            strands().any(|it| it.role.is_member() && it.state != State::Live && it.history.lost.is_none());
         let wants_standby = !member_heard && !member_expected && self.chosen_standby().is_none();
         let members_stable =
             live(0).any(|it| !it.suspect && now.saturating_sub(it.history.live_since) >= STANDBY_LINGERS);

@@ -15,6 +15,7 @@ pub use piece::{Part, Piece};
 pub use receiver::Receiver;
 pub use sender::Sender;
 
+use crate::schedule::pace::{LARGEST_PIECE, SMALLEST_PIECE};
 use crate::{StrandId, Wire};
 
 /// Groups in flight on one link.
@@ -23,6 +24,9 @@ pub const GROUPS: usize = 32;
 pub const GROUP_SIZE: usize = 8;
 /// An offer has a key for each port of a fused device, and one for a standby.
 pub const KEYS: usize = 9;
+
+/// No piece is longer than this.
+pub const LONGEST_PIECE: u32 = LARGEST_PIECE + SMALLEST_PIECE;
 
 /// A caller polls this many times between two rounds of the slow path.
 const POLLS_PER_TENDING: u32 = 64;
@@ -85,6 +89,9 @@ pub trait SendWire: Wire {
 pub trait ReceiveWire: Wire {
     /// Writes a group's offers to the sender, or says that there is no room.
     fn write_offers(&mut self, strand: StrandId, group: u64, buffers: &[Buffer]) -> bool;
+
+    /// Puts the piece that was just carried at `offset` in `buffer`; it fits. Its arrival follows as an event.
+    fn place(&mut self, strand: StrandId, buffer: &Buffer, offset: u32);
 
     fn keys(&self, region: u32) -> [u32; KEYS];
 }

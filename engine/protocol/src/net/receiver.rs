@@ -6,6 +6,8 @@ use super::{
 use crate::link::{Config, Failure, Link, Role, Traffic};
 use crate::{Control, StrandId};
 
+const MISFIT: Failure = Failure::Protocol("a piece does not fit any buffer on offer");
+
 /// The receiving end of a link.
 pub struct Receiver {
     pub link: Link,
@@ -124,16 +126,10 @@ impl Receiver {
         self.link.tend(&mut self.inbox, wire);
     }
 
-    /// The buffer that a piece is for, if that is still waiting for one.
-    pub fn unfilled(&self, id: BufferId) -> Option<&Buffer> {
-        let (group, index) = (&self.inbox.groups[usize::from(id) / GROUP_SIZE], usize::from(id) % GROUP_SIZE);
-        (group.unfilled & 1 << index != 0).then(|| &group.buffers[index])
-    }
-
     /// Whether an unfinished receive lies in the region.
     pub fn uses(&self, region: u32) -> bool {
         self.inbox.unfinished > 0
-            && (0..=BufferId::MAX).any(|id| self.unfilled(id).is_some_and(|it| it.region == region))
+            && (0..=BufferId::MAX).any(|id| self.inbox.unfilled(id).is_some_and(|it| it.region == region))
     }
 
     /// The number of the oldest group that is not full.
@@ -141,6 +137,14 @@ impl Receiver {
         let age = |group: &Group| self.inbox.next.wrapping_sub(group.number);
         let oldest = self.inbox.groups.iter().filter(|group| group.unfilled != 0).map(age).max();
         self.inbox.next.wrapping_sub(oldest.unwrap_or(0))
+    }
+}
+
+impl Inbox {
+    /// The buffer that a piece is for, if that is still waiting for one.
+    fn unfilled(&self, id: BufferId) -> Option<&Buffer> {
+        let (group, index) = (&self.groups[usize::from(id) / GROUP_SIZE], usize::from(id) % GROUP_SIZE);
+        (group.unfilled & 1 << index != 0).then(|| &group.buffers[index])
     }
 }
 
@@ -181,7 +185,7 @@ impl<W: ReceiveWire> Traffic<W> for Inbox {
         let capacity = group.buffers[index].len;
         let total = fill.total.unwrap_or(capacity);
         if group.unfilled & 1 << index == 0 || fill.arrived > total || total > capacity {
-            return Err(Failure::Protocol("a piece does not fit any buffer on offer"));
+            return Err(MISFIT);
         }
         group.strands |= 1 << (strand % 64);
         if fill.total == Some(fill.arrived) {
@@ -189,6 +193,12 @@ impl<W: ReceiveWire> Traffic<W> for Inbox {
             self.unfinished -= usize::from(group.unfilled == 0);
         }
         Ok(piece.len)
+    }
+
+    fn carried(&mut self, strand: StrandId, piece: Piece, offset: u32, wire: &mut W) -> Result<(), Failure> {
+        let fits = |buffer: &&Buffer| offset.checked_add(piece.len).is_some_and(|end| end <= buffer.len);
+        wire.place(strand, self.unfilled(piece.buffer).filter(fits).ok_or(MISFIT)?, offset);
+        Ok(())
     }
 
     fn offer_again(&mut self, link: &mut Link, wire: &mut W) {

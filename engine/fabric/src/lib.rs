@@ -1,0 +1,106 @@
+//! Braid's I/O: settings, devices, set-up, memory, strands and threads.
+//!
+//! It carries out what `braid-protocol` decides. An RDMA device's connection is a [`link`]; where there is no
+//! RDMA, a connection is a plain TCP [`stream`].
+
+mod devices;
+mod host;
+mod interfaces;
+mod keeper;
+pub mod link;
+mod names;
+mod rdma;
+pub mod settings;
+mod setup;
+pub mod stream;
+mod sysfs;
+mod throttle;
+mod workers;
+
+use std::sync::Arc;
+
+use nccl_plugin_api::net::Properties;
+use nccl_plugin_api::{Error, ErrorKind, Result};
+
+use devices::Devices;
+use host::Host;
+use keeper::Keeper;
+use settings::Settings;
+pub use setup::{Connecting, Connection, Listener};
+use throttle::Throttle;
+use workers::Workers;
+
+/// One library's view of the network. Dropping it ends its worker threads.
+pub struct Fabric(Arc<Shared>);
+
+/// What listeners, connections and threads need of their fabric.
+struct Shared {
+    settings: Settings,
+    host: Host,
+    devices: Devices,
+    keeper: Keeper,
+    workers: Workers,
+    /// Limit the lines about strangers, and those about paths.
+    stranger_lines: Throttle,
+    path_lines: Throttle,
+}
+
+impl Fabric {
+    /// Reads the settings, finds the devices, and says in one line what it found.
+    pub fn open() -> Result<Self> {
+        let settings = Settings::from_environment()?;
+        let devices = Devices::find(&settings)?;
+        log::info!("version {}, {}", env!("CARGO_PKG_VERSION"), devices.summary(&settings));
+        Ok(Self(Arc::new(Shared {
+            host: Host::this(&settings),
+            settings,
+            devices,
+            keeper: Keeper::default(),
+            workers: Workers::default(),
+            stranger_lines: Throttle::new(2),
+            path_lines: Throttle::new(32),
+        })))
+    }
+
+    pub fn devices(&self) -> usize {
+        self.0.devices.count()
+    }
+
+    pub fn properties(&self, device: usize) -> Properties {
+        self.0.devices.properties(device)
+    }
+
+    pub fn fuse(&self, members: &[usize]) -> Option<usize> {
+        self.0.devices.rdma()?.fuse(members, &self.0.settings)
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        self.0.workers.stop();
+    }
+}
+
+#[cold]
+fn system_error(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::System, message)
+}
+
+#[cold]
+fn usage_error(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Usage, message)
+}
+
+/// Bytes that a stranger cannot guess.
+fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+    })?;
+    Ok(bytes)
+}
+
+/// Items with a separator between them.
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}

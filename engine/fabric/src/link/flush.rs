@@ -1,0 +1,147 @@
+//! The flush: a read of GPU memory through each NIC that wrote to it, which pushes those writes home.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use braid_ffi::verbs::{Operation, Remote};
+use braid_protocol::link::Failure;
+use braid_protocol::net::{Buffer, GROUPS, KEYS};
+
+use super::About;
+use super::ferry::LOOPBACK_LIMIT;
+use super::jobs::Job;
+use super::wires::Wires;
+use crate::rdma::Loopback;
+
+const POLLS_PER_LOOK: u32 = 256;
+
+pub(super) struct Flusher {
+    /// By the place of the port's key.
+    loopbacks: [Option<Box<Loopback>>; KEYS],
+    /// For each such place, a bit for each strand on that port, modulo 64.
+    strands_at: [u64; KEYS],
+    /// Strands that brought the groups reported since the last flush, and those that ever brought one.
+    recent: Option<u64>,
+    ever: u64,
+    /// They end in order, since one may rely on the reads of the one before. The first has the number `done`.
+    pending: VecDeque<Flush>,
+    done: u64,
+    polls: u32,
+    waiting_since: Option<Instant>,
+    pub failure: Option<Failure>,
+}
+
+struct Flush {
+    buffer: Buffer,
+    /// For each place, the position of the read to wait for, or zero.
+    reads: [u64; KEYS],
+    /// Reads that the ferry is making instead.
+    detours: u32,
+}
+
+impl Flusher {
+    pub fn new(about: &About) -> Self {
+        let mut strands_at = [0; KEYS];
+        for (strand, path) in about.plan.paths.iter().enumerate() {
+            strands_at[about.plan.key(path, about.end)] |= 1 << (strand % 64);
+        }
+        let (loopbacks, pending) = (Default::default(), VecDeque::new());
+        Self {
+            loopbacks,
+            strands_at,
+            recent: None,
+            ever: 0,
+            pending,
+            done: 0,
+            polls: 0,
+            waiting_since: None,
+            failure: None,
+        }
+    }
+
+    /// Puts a loopback in its place. Reads on the one before are made again.
+    pub fn install(&mut self, place: usize, loopback: Box<Loopback>, wires: &mut Wires) {
+        self.pending.reserve(GROUPS);
+        self.abandon(place, wires);
+        self.loopbacks[place] = Some(loopback);
+    }
+
+    #[inline]
+    pub fn note_arrival(&mut self, strands: u64) {
+        self.recent = Some(self.recent.unwrap_or(0) | strands);
+        self.ever |= strands;
+    }
+
+    pub fn start(&mut self, buffer: Buffer, wires: &mut Wires) -> u64 {
+        // With no arrival to go by, any port may have written the buffer.
+        let strands = self.recent.take().unwrap_or(self.ever);
+        let number = self.done + self.pending.len() as u64;
+        let mut flush = Flush { buffer, reads: [0; KEYS], detours: 0 };
+        for place in (0..KEYS).filter(|&place| self.strands_at[place] & strands != 0) {
+            let remote =
+                Remote { address: buffer.address, key: wires.regions[buffer.region as usize].remote[place] };
+            match self.loopbacks[place].as_mut().map(|loopback| loopback.post(Operation::Read(remote), 1)) {
+                Some(Ok(position)) => flush.reads[place] = position,
+                _ => flush.detour(number, place, wires),
+            }
+        }
+        self.pending.push_back(flush);
+        number
+    }
+
+    pub fn is_done(&mut self, number: u64, wires: &mut Wires) -> bool {
+        while number >= self.done {
+            let Some(oldest) = self.pending.front() else { break };
+            let Some(place) = oldest.reads.iter().position(|&read| read != 0) else {
+                if oldest.detours > 0 {
+                    break;
+                }
+                self.pending.pop_front();
+                self.done += 1;
+                continue;
+            };
+            let wanted = oldest.reads[place];
+            let overdue = self.is_overdue();
+            match self.loopbacks[place].as_mut().map(|loopback| loopback.poll()) {
+                Some(Ok(reached)) if reached >= wanted => self.pending[0].reads[place] = 0,
+                Some(Ok(_)) if !overdue => break,
+                _ => self.abandon(place, wires),
+            }
+            (self.polls, self.waiting_since) = (0, None);
+        }
+        number < self.done
+    }
+
+    fn is_overdue(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        self.polls.is_multiple_of(POLLS_PER_LOOK)
+            && self.waiting_since.get_or_insert_with(Instant::now).elapsed() >= LOOPBACK_LIMIT
+    }
+
+    /// Gives up a loopback, and hands its reads to the ferry.
+    fn abandon(&mut self, place: usize, wires: &mut Wires) {
+        self.loopbacks[place] = None;
+        for (number, flush) in (self.done..).zip(&mut self.pending) {
+            if std::mem::take(&mut flush.reads[place]) != 0 {
+                flush.detour(number, place, wires);
+            }
+        }
+    }
+
+    pub fn has_loopback(&self, place: usize) -> bool {
+        self.loopbacks[place].is_some()
+    }
+
+    pub fn detour_is_over(&mut self, number: u64) {
+        let index = usize::try_from(number - self.done).unwrap_or(usize::MAX);
+        self.pending.get_mut(index).into_iter().for_each(|flush| flush.detours -= 1);
+    }
+}
+
+impl Flush {
+    #[cold]
+    fn detour(&mut self, number: u64, place: usize, wires: &mut Wires) {
+        self.detours += 1;
+        wires.add_job(Job::Flush { number, place, buffer: self.buffer });
+    }
+}

@@ -1,0 +1,343 @@
+//! One end of a link, where NCCL's thread, the keeper and the workers meet.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::task::Poll;
+use std::time::Duration;
+
+use braid_protocol::link::{Config, Failure, Link, Role};
+use braid_protocol::net;
+use nccl_plugin_api::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+
+use super::flush::Flusher;
+use super::registry::Registry;
+use super::wires::Wires;
+use super::{About, Registrar, report};
+use crate::Shared;
+use crate::keeper::{AT_LEISURE, Kept};
+use crate::rdma::PortNews;
+use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
+
+pub(crate) struct Joint {
+    pub(super) about: Arc<About>,
+    /// `None` once it is closed.
+    end: Mutex<Option<End>>,
+    pub(super) registry: Mutex<Registry>,
+}
+
+pub(super) struct End {
+    pub core: Core,
+    pub wires: Wires,
+    pub flusher: Flusher,
+    /// Whether set-up has handed it to NCCL, and so to the keeper and the workers.
+    released: bool,
+    /// Whether the protocol has heard that the peer ended.
+    peer_is_gone: bool,
+    error: Option<Error>,
+}
+
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one for each connection, and the data path goes through it"
+)]
+pub(super) enum Core {
+    Sending(net::Sender),
+    Receiving(net::Receiver),
+}
+
+impl Core {
+    pub fn link(&mut self) -> &mut Link {
+        match self {
+            Self::Sending(sender) => &mut sender.link,
+            Self::Receiving(receiver) => &mut receiver.link,
+        }
+    }
+
+    pub fn uses(&self, region: u32) -> bool {
+        match self {
+            Self::Sending(sender) => sender.uses(region),
+            Self::Receiving(receiver) => receiver.uses(region),
+        }
+    }
+}
+
+impl End {
+    fn tend(&mut self) {
+        match &mut self.core {
+            Core::Sending(sender) => sender.tend(&mut self.wires),
+            Core::Receiving(receiver) => receiver.tend(&mut self.wires),
+        }
+    }
+
+    fn hear_of_peer(&mut self) {
+        match (&self.wires.last_words, &self.wires.channel.ending, &mut self.core) {
+            _ if self.peer_is_gone => return,
+            (Some(Message::Goodbye(Some(group))), _, Core::Sending(sender)) => sender.receiver_closed(*group),
+            (Some(_), _, core) | (_, Some(Ending::Closed), core) => core.link().peer_has_ended(),
+            (_, Some(_), core) if !self.released => core.link().peer_has_ended(),
+            (_, Some(Ending::Reset), core) => core.link().socket_was_reset(),
+            (_, Some(Ending::Failed(why)), _) => {
+                log::warn!(
+                    "{}: the set-up socket failed ({why}), so TCP can no longer stand in",
+                    self.wires.about.ends
+                );
+            }
+            (None, None, _) => return,
+        }
+        self.peer_is_gone = true;
+    }
+
+    /// Settles on the link's one error, and tells the peer.
+    fn fail(&mut self, kind: ErrorKind, why: String) -> Error {
+        let error = self.error.get_or_insert_with(|| {
+            self.wires.channel.send(&Message::Abort(why.clone()));
+            self.wires.about.ends.error(kind, why)
+        });
+        error.clone()
+    }
+
+    /// Ends the link for a reason that the protocol knows nothing of.
+    pub fn break_down(&mut self, kind: ErrorKind, why: String) {
+        self.fail(kind, why);
+        self.core.link().fail(Failure::Local, &mut self.wires);
+        self.flusher.failure = Some(Failure::Local);
+    }
+
+    fn error_for(&mut self, failure: Failure) -> Error {
+        self.error.clone().unwrap_or_else(|| {
+            let (kind, why) = report::explain(failure, self.core.link(), &mut self.wires);
+            self.fail(kind, why)
+        })
+    }
+}
+
+impl Joint {
+    pub(super) fn with_end<T>(&self, work: impl FnOnce(&mut End) -> T) -> Option<T> {
+        self.end.lock().as_mut().map(work)
+    }
+
+    /// Sees to what a call into the protocol has left to do.
+    #[cold]
+    fn attend(self: &Arc<Self>, end: &mut End) {
+        end.wires.attention = false;
+        end.hear_of_peer();
+        report::tell_notes(end.core.link(), &mut end.wires);
+        while let Some(job) = end.wires.jobs.pop_if(|_| end.released) {
+            let (joint, urgent) = (self.clone(), job.holds_up_traffic(&self.about.plan.paths));
+            let task = move || {
+                joint.guard(|| {
+                    joint.run(job);
+                    joint.with_end(|end| joint.tend(end));
+                });
+            };
+            if let Err(error) = self.about.shared.workers.run(urgent, task) {
+                end.break_down(ErrorKind::System, format!("cannot start a thread to mend the link: {error}"));
+            }
+        }
+        // NCCL may never ask, but the peer must know.
+        if let Some(failure) = end.core.link().failure() {
+            end.error_for(failure);
+        }
+    }
+
+    fn tend(self: &Arc<Self>, end: &mut End) {
+        end.tend();
+        self.attend(end);
+    }
+
+    /// Runs work on a thread of our own, where a panic would otherwise leave the link to hang.
+    fn guard(&self, work: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
+            self.with_end(|end| {
+                end.break_down(
+                    ErrorKind::Internal,
+                    "a background thread panicked; please report this, with its stderr".into(),
+                );
+            });
+        }
+    }
+}
+
+impl Kept for Joint {
+    fn tick(self: Arc<Self>) -> Duration {
+        let mut next = AT_LEISURE;
+        self.guard(|| {
+            let mut guard = self.end.try_lock();
+            let Some(end) = guard.as_mut().and_then(|guard| guard.as_mut()) else { return };
+            if !end.wires.tended {
+                self.tend(end);
+            }
+            end.wires.tended = false;
+            let link = end.core.link();
+            if link.failure().is_none() && (link.is_mending() || !end.wires.channel.is_flushed()) {
+                next = AT_LEISURE / if link.is_urgent() { 20 } else { 4 };
+            }
+        });
+        next
+    }
+
+    fn socket_is_ready(self: Arc<Self>) {
+        self.guard(|| {
+            self.with_end(|end| {
+                end.wires.readable = true;
+                self.tend(end);
+            });
+        });
+    }
+
+    fn hear(self: Arc<Self>, news: PortNews) {
+        self.guard(|| {
+            self.with_end(|end| {
+                match news {
+                    PortNews::Down(port) => end.wires.port_is_down(port),
+                    PortNews::Changed => end.core.link().retry_now(),
+                }
+                self.tend(end);
+            });
+        });
+    }
+}
+
+/// A link whose strands are coming up.
+pub(crate) struct Opening(Open);
+
+impl Opening {
+    pub fn new(shared: Arc<Shared>, ends: Ends, plan: Plan, channel: Channel) -> Self {
+        let end = if ends.sending { setup::End::Sender } else { setup::End::Receiver };
+        let about = Arc::new(About { shared, ends, plan, end });
+        let (settings, paths) = (&about.shared.settings, &about.plan.paths);
+        let rdma = about.shared.devices.rdma();
+        let reached = |path: &setup::Path| {
+            rdma.is_some_and(|rdma| rdma.has_reached(path.port(end), about.peer_gid(path)))
+        };
+        let config = Config {
+            plan: paths.iter().map(|path| path.role).chain([Role::Socket]).collect(),
+            socket_carries: about.ends.ours.allows_tcp && about.ends.theirs.allows_tcp,
+            reached_before: paths.iter().any(|path| path.role.is_member() && reached(path)),
+            give_up: settings.give_up.as_nanos().try_into().unwrap_or(u64::MAX),
+            first_number: 1,
+        };
+        let adaptive = paths.iter().any(|path| about.port(path).routes_adaptively(settings));
+        let core = match about.ends.sending {
+            true => Core::Sending(net::Sender::new(config, adaptive.then_some(settings.adaptive_threshold))),
+            false => Core::Receiving(net::Receiver::new(config)),
+        };
+        let (wires, flusher) = (Wires::new(about.clone(), channel), Flusher::new(&about));
+        let end = End { core, wires, flusher, released: false, peer_is_gone: false, error: None };
+        Self(Open {
+            joint: Arc::new(Joint { about, end: Mutex::new(Some(end)), registry: Mutex::default() }),
+            kept: None,
+        })
+    }
+
+    /// Does what is due, and takes the link once it is open. `overdue` says that time is up, and why.
+    pub fn poll(this: &mut Option<Self>, overdue: Option<String>) -> Result<Poll<(Open, Registrar)>> {
+        let Some(Self(open)) = this else { return Ok(Poll::Pending) };
+        let joint = open.joint.clone();
+        loop {
+            let mut guard = joint.end.lock();
+            let Some(end) = guard.as_mut() else { return Ok(Poll::Pending) };
+            end.tend();
+            if end.core.link().is_open() {
+                report::tell_opening(end.core.link(), &mut end.wires);
+                break;
+            }
+            joint.attend(end);
+            if let Some(why) = &overdue {
+                let tried = report::what_was_tried(end.core.link(), &mut end.wires);
+                end.fail(ErrorKind::Remote, format!("{why}{tried}"));
+            }
+            end.error.clone().map_or(Ok(()), Err)?;
+            let jobs: Vec<_> = end.wires.jobs.extract_if(.., |job| job.is_due()).collect();
+            drop(guard);
+            if jobs.is_empty() {
+                return Ok(Poll::Pending);
+            }
+            jobs.into_iter().for_each(|job| joint.run(job));
+        }
+        open.release()?;
+        Ok(this.take().map_or(Poll::Pending, |Self(open)| Poll::Ready((open, Registrar(joint)))))
+    }
+}
+
+/// NCCL's hold on a link. Dropping it closes the link.
+pub(crate) struct Open {
+    joint: Arc<Joint>,
+    kept: Option<u64>,
+}
+
+impl std::ops::Deref for Open {
+    type Target = Joint;
+
+    fn deref(&self) -> &Joint {
+        &self.joint
+    }
+}
+
+impl Open {
+    fn release(&mut self) -> Result<()> {
+        let (joint, about) = (&self.joint, &self.joint.about);
+        let Some(socket) = joint.with_end(|end| end.wires.channel.socket.as_raw_fd()) else { return Ok(()) };
+        // SAFETY: the socket is closed only when `self` is dropped.
+        let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+        joint.with_end(|end| {
+            for path in end.core.link().live().iter().filter_map(|&id| about.plan.paths.get(usize::from(id)))
+            {
+                about
+                    .shared
+                    .devices
+                    .rdma()
+                    .inspect(|rdma| rdma.note_reached(path.port(about.end), about.peer_gid(path)));
+            }
+            end.released = true;
+            joint.attend(end);
+        });
+        let kept = about.shared.keeper.enrol(&about.shared, Arc::downgrade(joint) as Weak<dyn Kept>, socket);
+        let fail =
+            |error| about.ends.error(ErrorKind::System, format_args!("cannot start the keeper: {error}"));
+        self.kept = Some(kept.map_err(fail)?);
+        Ok(())
+    }
+
+    /// Makes one of NCCL's calls.
+    #[inline(always)]
+    pub(super) fn drive<T>(
+        &self,
+        call: impl FnOnce(&mut End) -> std::result::Result<T, Failure>,
+    ) -> Result<T> {
+        let mut guard = self.joint.end.lock();
+        let Some(end) = guard.as_mut() else { return Err(crate::usage_error("the connection is closed")) };
+        let outcome = call(end);
+        if end.wires.attention {
+            self.joint.attend(end);
+        }
+        outcome.map_err(|failure| self.surface(failure, end))
+    }
+
+    #[cold]
+    fn surface(&self, failure: Failure, end: &mut End) -> Error {
+        let error = end.error_for(failure);
+        report::abort_if(self.about.shared.settings.abort_on_error, &error);
+        error
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let Some(mut end) = self.joint.end.lock().take() else { return };
+        if let Some(id) = self.kept {
+            self.about.shared.keeper.withdraw(id, end.wires.channel.socket.as_fd());
+        }
+        report::tell_counters(end.core.link(), &end.wires);
+        let first_unfinished = match &end.core {
+            Core::Receiving(receiver) => Some(receiver.first_unfinished()),
+            Core::Sending(_) => None,
+        };
+        end.wires.channel.send(&Message::Goodbye(first_unfinished));
+        drop(end);
+        // This waits for a ferry that is out, so that no buffer is touched afterwards.
+        *self.joint.registry.lock() = Registry::default();
+    }
+}

@@ -1,0 +1,213 @@
+//! The memory that one end of a link has registered.
+//!
+//! A region is registered on the link's own ports at once, and on another port only when that is needed. So a
+//! dma-buf's descriptor is kept, since NCCL closes its own.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use braid_protocol::link::Failure;
+use braid_protocol::net::KEYS;
+use nccl_plugin_api::net::{Memory, MemoryKind};
+use nccl_plugin_api::{ErrorKind, Result};
+
+use super::About;
+use super::ferry::Ferry;
+use super::joint::Joint;
+use crate::rdma::{Range, Registration};
+use crate::setup::STANDBY_KEY;
+
+/// Registers memory for one end of a link.
+pub struct Registrar(pub(super) Arc<Joint>);
+
+/// Registered memory. The default one is empty.
+#[derive(Default)]
+pub struct Region {
+    id: u32,
+    device: bool,
+}
+
+impl Region {
+    #[inline]
+    pub(super) fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub(super) fn is_device(&self) -> bool {
+        self.device
+    }
+}
+
+/// What the data path knows of a region.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Keys {
+    pub local: [u32; KEYS],
+    pub remote: [u32; KEYS],
+    /// The range that the CPU may touch; empty for device memory.
+    host: (u64, u64),
+}
+
+impl Keys {
+    #[inline]
+    pub fn is_host_memory(&self, address: u64, len: u32) -> bool {
+        address >= self.host.0 && address.saturating_add(len.into()) <= self.host.1
+    }
+}
+
+/// Held for all slow work on a link's memory, and taken before the link's own lock.
+#[derive(Default)]
+pub(super) struct Registry {
+    /// By region id, less one.
+    entries: Vec<Option<Entry>>,
+    free: Vec<u32>,
+    /// The port whose key stands in the spare place.
+    standby: Option<usize>,
+    /// A bit for each key's place whose port has been given a loopback for flushes.
+    flushable: u16,
+    pub ferry: Ferry,
+    device_regions: usize,
+}
+
+pub(super) struct Entry {
+    address: usize,
+    len: usize,
+    kind: MemoryKind,
+    dma_buf: Option<(OwnedFd, u64)>,
+    registrations: Vec<(usize, Arc<Registration>)>,
+}
+
+impl Entry {
+    pub fn is_device_memory(&self, address: u64, len: usize) -> bool {
+        let offset = usize::try_from(address).ok().and_then(|address| address.checked_sub(self.address));
+        self.kind == MemoryKind::Device && offset.is_some_and(|offset| offset.saturating_add(len) <= self.len)
+    }
+
+    /// Its registration on a port, which is made if need be.
+    pub fn on(&mut self, port: usize, about: &About) -> std::result::Result<Arc<Registration>, String> {
+        if let Some((_, made)) = self.registrations.iter().find(|(on, _)| *on == port) {
+            return Ok(made.clone());
+        }
+        let dma_buf = self.dma_buf.as_ref().map(|(fd, offset)| (fd.as_fd(), *offset));
+        let range = Range { address: self.address, len: self.len, kind: self.kind, dma_buf };
+        // SAFETY: NCCL asked for this range, and the entry is dropped when NCCL deregisters it.
+        let made = unsafe { about.ports()[port].register(range) }?;
+        self.registrations.push((port, made.clone()));
+        Ok(made)
+    }
+
+    fn keys(&mut self, standby: Option<usize>, about: &About) -> std::result::Result<Keys, String> {
+        let mut keys = Keys::default();
+        if self.kind == MemoryKind::Host {
+            keys.host = (self.address as u64, self.address.saturating_add(self.len) as u64);
+        }
+        for (place, port) in
+            about.plan.members(about.end).enumerate().chain(standby.map(|port| (STANDBY_KEY, port)))
+        {
+            match self.on(port, about) {
+                Ok(made) => {
+                    (keys.local[place], keys.remote[place]) = (made.region.local_key, made.region.remote_key)
+                }
+                // A dead device carries nothing more, and must not stop the others.
+                Err(_) if about.ports()[port].nic.failed.load(std::sync::atomic::Ordering::Relaxed) => {}
+                Err(why) => return Err(why),
+            }
+        }
+        Ok(keys)
+    }
+}
+
+impl Registry {
+    /// The port whose key stands in this place.
+    pub fn port_at(&self, place: usize, about: &About) -> Option<usize> {
+        about.plan.members(about.end).nth(place).or(self.standby)
+    }
+
+    pub fn entry(&mut self, region: u32) -> Option<&mut Entry> {
+        self.entries.get_mut((region as usize).checked_sub(1)?)?.as_mut()
+    }
+}
+
+impl Joint {
+    /// Gives a standby's port the spare key of every region.
+    pub fn adopt(&self, port: usize) -> std::result::Result<(), String> {
+        let mut registry = self.registry.lock();
+        if registry.standby == Some(port)
+            || self.about.plan.members(self.about.end).any(|member| member == port)
+        {
+            return Ok(());
+        }
+        let keys = |entry: &mut Option<Entry>| {
+            entry.as_mut().map_or(Ok(Keys::default()), |it| it.keys(Some(port), &self.about))
+        };
+        let keys = registry.entries.iter_mut().map(keys).collect::<std::result::Result<Vec<_>, _>>()?;
+        self.with_end(|end| end.wires.regions[1..].copy_from_slice(&keys));
+        registry.standby = Some(port);
+        registry.flushable &= !(1 << STANDBY_KEY);
+        self.prepare_flushes(&mut registry);
+        Ok(())
+    }
+
+    /// Gives each port in use a loopback, once this end receives into device memory.
+    fn prepare_flushes(&self, registry: &mut Registry) {
+        let about = &self.about;
+        if about.ends.sending || about.shared.settings.flush_disable || registry.device_regions == 0 {
+            return;
+        }
+        for (place, port) in
+            about.plan.members(about.end).enumerate().chain(registry.standby.map(|it| (STANDBY_KEY, it)))
+        {
+            if registry.flushable & 1 << place == 0 {
+                registry.flushable |= 1 << place;
+                self.give_loopback(place, port);
+            }
+        }
+    }
+}
+
+impl Registrar {
+    pub fn register(&self, memory: Memory<'_>) -> Result<Region> {
+        let (joint, Memory { address, len, kind, .. }) = (&self.0, memory);
+        if len == 0 {
+            return Ok(Region::default());
+        }
+        let fail = |why: String| joint.about.ends.error(ErrorKind::System, why);
+        let dma_buf = memory.dma_buf.map(|it| Ok((it.fd.try_clone_to_owned()?, it.offset))).transpose();
+        let dma_buf = dma_buf.map_err(|error: std::io::Error| {
+            fail(format!("cannot keep a dma-buf: {error}; check ulimit -n"))
+        })?;
+        let mut entry = Entry { address, len, kind, dma_buf, registrations: Vec::new() };
+
+        let mut registry = joint.registry.lock();
+        let keys = entry.keys(registry.standby, &joint.about).map_err(fail)?;
+        let id = registry.free.pop().unwrap_or_else(|| {
+            registry.entries.push(None);
+            registry.entries.len().try_into().unwrap_or(u32::MAX)
+        });
+        registry.entries[id as usize - 1] = Some(entry);
+        joint.with_end(|end| {
+            end.wires.regions.resize(registry.entries.len() + 1, Keys::default());
+            end.wires.regions[id as usize] = keys;
+        });
+        let device = kind == MemoryKind::Device;
+        registry.device_regions += usize::from(device);
+        joint.prepare_flushes(&mut registry);
+        Ok(Region { id, device })
+    }
+
+    /// NCCL frees the memory next. A request that still lies in it, as after an abort, ends the link.
+    pub fn deregister(&self, region: Region) {
+        let mut registry = self.0.registry.lock();
+        if registry.entry(region.id).is_none() {
+            return;
+        }
+        self.0.with_end(|end| {
+            if end.core.uses(region.id) {
+                end.core.link().fail(Failure::Deregistered, &mut end.wires);
+            }
+            end.wires.regions[region.id as usize] = Keys::default();
+        });
+        registry.entries[region.id as usize - 1] = None;
+        registry.free.push(region.id);
+        registry.device_regions -= usize::from(region.device);
+    }
+}

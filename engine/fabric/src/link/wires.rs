@@ -1,0 +1,314 @@
+//! The protocol's wire, on verbs strands and the set-up socket.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use braid_ffi::verbs::{Local, Remote};
+use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, ReceiveWire, SendWire, Write};
+use braid_protocol::{Activity, Cause, Chore, Event, Frame, MILLISECOND, Nanos, Note, StrandId, Wire};
+
+use super::About;
+use super::jobs::Job;
+use super::registry::Keys;
+use super::report::Trouble;
+use super::socket_strand::SocketStrand;
+use crate::rdma::{Fault, Strand};
+use crate::setup::{Channel, Message};
+
+/// A device that has not flushed a shut queue pair by now is dead. Destroying the queue pair then stops it.
+const DRAIN_LIMIT: Nanos = 250 * MILLISECOND;
+
+pub(super) struct Wires {
+    pub about: Arc<About>,
+    started: Instant,
+    /// The verbs strands. The next id is the socket's.
+    pub slots: Vec<Slot>,
+    pub socket: SocketStrand,
+    pub channel: Channel,
+    /// Whether the socket may have bytes to read.
+    pub readable: bool,
+    frames: VecDeque<Frame>,
+    /// By region id. Id 0 stands for no region.
+    pub regions: Vec<Keys>,
+    pub jobs: Vec<Job>,
+    pub notes: Vec<Note>,
+    /// The peer's goodbye or abort.
+    pub last_words: Option<Message>,
+    /// Whether there are jobs, notes or news of the peer to see to.
+    pub attention: bool,
+    /// Whether the link was tended since the keeper last came by.
+    pub tended: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Slot {
+    /// Away while a job works on it.
+    pub strand: Option<Box<Strand>>,
+    /// An event that comes before any of the strand's own.
+    pub notice: Option<Event>,
+    ending: Option<Ending>,
+    fault_told: bool,
+    local_key: usize,
+    remote_key: usize,
+    pub trouble: Trouble,
+}
+
+#[derive(Clone, Copy)]
+struct Ending {
+    since: Nanos,
+    /// Whether the device is known to have stopped it.
+    stopped: bool,
+}
+
+impl Wires {
+    pub fn new(about: Arc<About>, channel: Channel) -> Self {
+        let slot = |path| Slot {
+            local_key: about.plan.key(path, about.end),
+            remote_key: about.plan.key(path, about.end.other()),
+            ..Slot::default()
+        };
+        Self {
+            slots: about.plan.paths.iter().map(slot).collect(),
+            about,
+            started: Instant::now(),
+            socket: SocketStrand::default(),
+            channel,
+            readable: true,
+            frames: VecDeque::new(),
+            regions: vec![Keys::default()],
+            jobs: Vec::new(),
+            notes: Vec::new(),
+            last_words: None,
+            attention: false,
+            tended: false,
+        }
+    }
+
+    pub fn add_job(&mut self, job: Job) {
+        self.jobs.push(job);
+        self.attention = true;
+    }
+
+    #[inline]
+    fn verbs(&mut self, id: StrandId) -> Option<&mut Strand> {
+        self.slots.get_mut(usize::from(id))?.strand.as_deref_mut()
+    }
+
+    /// Counts the strands on one of our ports as lost.
+    pub fn port_is_down(&mut self, port: usize) {
+        for (slot, path) in self.slots.iter_mut().zip(&self.about.plan.paths) {
+            if path.port(self.about.end) == port && slot.strand.is_some() && slot.ending.is_none() {
+                slot.notice.get_or_insert(Event::Failed(Cause::PortDown));
+            }
+        }
+    }
+
+    /// What a strand has to say once its completions are read.
+    #[cold]
+    fn poll_troubled(&mut self, id: StrandId) -> Option<Event> {
+        let now = self.now();
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.poll_socket() };
+        if let Some(notice) = slot.notice.take() {
+            return Some(notice);
+        }
+        if let Some(ending) = &mut slot.ending {
+            let drained = slot.strand.as_ref().is_none_or(|strand| strand.is_drained());
+            let gave_up = !drained && (!ending.stopped || now - ending.since >= DRAIN_LIMIT);
+            ending.stopped &= !gave_up;
+            return (drained || gave_up).then_some(Event::Drained);
+        }
+        let fault = slot.strand.as_ref()?.fault.as_ref().filter(|_| !slot.fault_told)?;
+        slot.fault_told = true;
+        Some(match fault {
+            Fault::Completion(status) if status.is_about_memory() => Event::Fatal,
+            _ => Event::Failed(Cause::Error),
+        })
+    }
+
+    fn read_socket(&mut self) {
+        self.readable = false;
+        while let Some((message, body)) = self.channel.receive() {
+            match message {
+                Message::Control(frame) => self.frames.push_back(frame),
+                Message::Remark(id, why) => {
+                    self.slots
+                        .get_mut(usize::from(id))
+                        .into_iter()
+                        .for_each(|slot| _ = slot.trouble.refused(&why, true));
+                }
+                Message::Piece { life, mark, offset } => self.socket.take_piece(life, mark, offset, body),
+                Message::Placed { life, count } => self.socket.take_count(life, count),
+                last_words => _ = self.last_words.get_or_insert(last_words),
+            }
+        }
+        self.attention |= self.last_words.is_some() || self.channel.ending.is_some();
+    }
+}
+
+impl Wire for Wires {
+    #[inline]
+    fn now(&self) -> Nanos {
+        self.started.elapsed().as_nanos().try_into().unwrap_or(Nanos::MAX)
+    }
+
+    fn start(&mut self, id: StrandId, chore: Chore) {
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.start(chore) };
+        let job = match (chore, slot.strand.take_if(|_| matches!(chore, Chore::Connect(_)))) {
+            (Chore::Build, _) => Job::Build { id, peer: None },
+            (Chore::Answer(peer), _) => Job::Build { id, peer: Some(peer) },
+            (Chore::Connect(peer), Some(strand)) => {
+                Job::Connect { id, strand, peer, retries: 0, not_before: None }
+            }
+            (Chore::Connect(_), None) => return slot.notice = Some(Event::Refused),
+            (Chore::Adopt, _) => Job::Adopt(id),
+        };
+        slot.notice = None;
+        self.add_job(job);
+    }
+
+    fn shut(&mut self, id: StrandId) {
+        let since = self.now();
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.shut() };
+        slot.notice = None;
+        slot.ending =
+            Some(Ending { since, stopped: slot.strand.as_mut().is_none_or(|strand| strand.shut()) });
+    }
+
+    fn discard(&mut self, id: StrandId) {
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.discard() };
+        let stopped = slot.ending.take().is_some_and(|ending| ending.stopped);
+        slot.fault_told = false;
+        let Some(strand) = slot.strand.take() else { return };
+        slot.trouble.ended(&strand);
+        // Destroying is slow, and must come before the fence only if nothing else has stopped the queue pair.
+        if stopped {
+            self.add_job(Job::Discard(strand));
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, id: StrandId) -> Option<Event> {
+        if let Some(Slot { strand: Some(strand), notice: None, ending, .. }) =
+            self.slots.get_mut(usize::from(id))
+        {
+            let event = strand.poll(&mut self.frames);
+            if event.is_some() || (strand.fault.is_none() && ending.is_none()) {
+                return event;
+            }
+        }
+        self.poll_troubled(id)
+    }
+
+    fn probe(&mut self, id: StrandId, full: bool) {
+        self.verbs(id).into_iter().for_each(|strand| strand.probe(full));
+    }
+
+    fn activity(&self, id: StrandId) -> Activity {
+        match self.slots.get(usize::from(id)) {
+            Some(slot) => slot.strand.as_ref().map(|strand| strand.activity).unwrap_or_default(),
+            // The exchange that starts the socket's strand is all the probe that it needs.
+            None => Activity { posted: 1, signalled: 1, acked: 1 },
+        }
+    }
+
+    fn send_frame(&mut self, id: StrandId, frame: &Frame) -> bool {
+        if usize::from(id) < self.slots.len() {
+            return self.verbs(id).is_some_and(|strand| strand.send_frame(frame));
+        }
+        self.channel.send(&Message::Control(*frame));
+        true
+    }
+
+    fn take_frame(&mut self) -> Option<Frame> {
+        self.frames.pop_front()
+    }
+
+    fn tend_socket(&mut self, urgent: bool) -> Option<Nanos> {
+        self.tended = true;
+        self.channel.flush();
+        if urgent || self.readable {
+            self.read_socket();
+        }
+        let silence = if self.socket.is_started() { self.channel.silence().as_nanos() } else { 0 };
+        self.channel.ending.is_none().then(|| silence.try_into().unwrap_or(Nanos::MAX))
+    }
+
+    fn note(&mut self, note: Note) {
+        self.notes.push(note);
+        self.attention = true;
+    }
+}
+
+impl SendWire for Wires {
+    #[inline]
+    fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
+        self.verbs(id).is_some_and(|strand| strand.read_offers(group, into))
+    }
+
+    #[inline]
+    fn has_room(&mut self, id: StrandId) -> bool {
+        match self.slots.get_mut(usize::from(id)) {
+            Some(slot) => slot.strand.as_mut().is_some_and(|strand| strand.has_room()),
+            None => self.socket.has_room(),
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, id: StrandId, Write { piece, offset, source, target }: Write<'_>) -> u64 {
+        let address = source.address + u64::from(offset);
+        let Some(Slot { strand: Some(strand), local_key, remote_key, .. }) =
+            self.slots.get_mut(usize::from(id))
+        else {
+            return self.socket.queue(piece, offset, address, source.region);
+        };
+        if piece.len == 0 {
+            return strand.write(piece, Local::EMPTY, strand.nowhere());
+        }
+        let keys = &self.regions[source.region as usize];
+        let mut local = Local::new(address, piece.len, keys.local[*local_key]);
+        if keys.is_host_memory(address, piece.len) {
+            // SAFETY: it is registered host memory, and deregistering it under a send shuts the strand first.
+            local = unsafe { local.readable() };
+        }
+        let remote =
+            Remote { address: target.address.wrapping_add(offset.into()), key: target.keys[*remote_key] };
+        strand.write(piece, local, remote)
+    }
+
+    #[inline]
+    fn ring(&mut self, id: StrandId) {
+        match self.verbs(id) {
+            Some(strand) => strand.ring(),
+            None => self.send_on_socket(),
+        }
+    }
+}
+
+impl ReceiveWire for Wires {
+    #[inline]
+    fn write_offers(&mut self, id: StrandId, group: u64, buffers: &[Buffer]) -> bool {
+        let Some(Slot { strand: Some(strand), .. }) = self.slots.get_mut(usize::from(id)) else {
+            return false;
+        };
+        let count = buffers.len().try_into().unwrap_or(u8::MAX);
+        let offer = |&Buffer { address, len, tag, region }: &Buffer| Offer {
+            group,
+            index: 0,
+            count,
+            address,
+            len,
+            tag,
+            keys: self.regions[region as usize].remote,
+        };
+        strand.write_offers(group, buffers.iter().map(offer))
+    }
+
+    fn place(&mut self, _: StrandId, buffer: &Buffer, offset: u32) {
+        self.place_from_socket(buffer.address + u64::from(offset), buffer.region);
+    }
+
+    fn keys(&self, region: u32) -> [u32; KEYS] {
+        self.regions[region as usize].remote
+    }
+}

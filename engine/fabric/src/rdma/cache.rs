@@ -1,0 +1,86 @@
+//! Registrations, shared between the connections on a port.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use braid_ffi::memory::page_size;
+use braid_ffi::verbs::{Backing, Region};
+use nccl_plugin_api::net::MemoryKind;
+use parking_lot::Mutex;
+
+use super::Port;
+
+/// A lookup tries only this many ranges that start nearest below. A miss costs just one more registration.
+const NEIGHBOURS: usize = 8;
+
+/// Memory that NCCL asked us to register.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Range<'fd> {
+    pub address: usize,
+    pub len: usize,
+    pub kind: MemoryKind,
+    pub dma_buf: Option<(BorrowedFd<'fd>, u64)>,
+}
+
+/// The first page and the end of the last.
+type Span = (usize, usize);
+
+#[derive(Default)]
+pub(crate) struct Cache(Mutex<BTreeMap<Span, Weak<Registration>>>);
+
+/// It ends when its last user drops it.
+pub(crate) struct Registration {
+    pub region: Region,
+    span: Span,
+    port: Arc<Port>,
+}
+
+impl Port {
+    /// Registers a range that is not empty, or shares a registration that covers it.
+    ///
+    /// # Safety
+    /// The memory must be NCCL's, and the result must be dropped by the time that NCCL deregisters it.
+    pub unsafe fn register(self: &Arc<Self>, range: Range<'_>) -> Result<Arc<Registration>, String> {
+        let page = page_size();
+        let end = range.address.checked_add(range.len).and_then(|end| end.checked_next_multiple_of(page));
+        let span = (range.address / page * page, end.ok_or("the range wraps around")?);
+        let mut cache = self.cache.0.lock();
+        let near = cache.range(..=(span.0, usize::MAX)).rev().take(NEIGHBOURS);
+        if let Some(shared) = near.filter(|(cached, _)| cached.1 >= span.1).find_map(|(_, it)| it.upgrade()) {
+            return Ok(shared);
+        }
+        let data_direct = self.data_direct.is_some();
+        let backing = range.dma_buf.map_or(Backing::Address, |(fd, offset)| Backing::DmaBuf {
+            fd,
+            offset,
+            data_direct,
+        });
+        // SAFETY: the caller's promise. Only peers that are offered an address within the range get the key.
+        let region =
+            unsafe { self.nic.domain.register(span.0, span.1 - span.0, backing, self.nic.relaxed_ordering) };
+        let region = region.map_err(|error| {
+            let advice = match (error.errno(), range.kind, range.dma_buf) {
+                (_, _, Some(_)) => "dma-buf needs NVIDIA's open kernel module; or load nvidia_peermem and set NCCL_DMABUF_ENABLE=0",
+                (libc::ENOMEM | libc::EPERM | libc::EAGAIN, ..) => "check the locked-memory limit (ulimit -l)",
+                (_, MemoryKind::Device, _) => "the nvidia_peermem module is probably not loaded",
+                _ => "check that the range is mapped and writable",
+            };
+            let kind = if range.kind == MemoryKind::Device { "GPU (device)" } else { "host" };
+            format!("cannot register {} bytes of {kind} memory at {:#x} on {self}: {error}; {advice}", range.len, range.address)
+        })?;
+        let registration = Arc::new(Registration { region, span, port: self.clone() });
+        cache.insert(span, Arc::downgrade(&registration));
+        Ok(registration)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut cache = self.port.cache.0.lock();
+        // Another thread may have put a new registration in its place.
+        if cache.get(&self.span).is_some_and(|cached| cached.strong_count() == 0) {
+            cache.remove(&self.span);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Which GID a port uses.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use braid_ffi::verbs::{LinkLayer, PortState};
+use serde::{Deserialize, Serialize};
+
+use super::Port;
+use crate::settings::{Family, Settings, Subnet};
+use crate::{joined, sysfs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Gid(pub [u8; 16]);
+
+impl Gid {
+    fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+
+    fn is_link_local(self) -> bool {
+        self.0[..8] == [0xfe, 0x80, 0, 0, 0, 0, 0, 0]
+    }
+
+    fn is_empty(self) -> bool {
+        self.0 == [0; 16] || (self.is_link_local() && self.0[8..] == [0; 8])
+    }
+
+    /// On RoCE, whether the two need no router.
+    pub fn shares_subnet(self, other: Self, settings: &Settings) -> bool {
+        let bits = if self.ip().is_ipv4() { settings.subnet_prefix_len.into() } else { 64 };
+        !self.is_link_local() && Subnet(self.ip(), bits).contains(other.ip())
+    }
+
+    /// On InfiniBand, the number of its subnet.
+    pub fn subnet(self) -> u16 {
+        u16::from_be_bytes([self.0[6], self.0[7]])
+    }
+
+    /// On InfiniBand, the LID by which other subnets reach it, or zero.
+    pub fn floating_lid(self) -> u16 {
+        u16::from_be_bytes([self.0[4], self.0[5]])
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ip().fmt(f)
+    }
+}
+
+/// A filled slot of a port's table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub index: u8,
+    pub gid: Gid,
+    roce_version: Option<u8>,
+    pub interface: Option<String>,
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GID {} {}", self.index, self.gid)?;
+        self.roce_version.map_or(Ok(()), |version| write!(f, " RoCE v{version}"))?;
+        self.interface.as_ref().map_or(Ok(()), |name| write!(f, " on {name}"))
+    }
+}
+
+impl Slot {
+    /// `None` if it is empty, or belongs to another network namespace.
+    fn read(port: &Port, index: u8) -> Option<Self> {
+        let gid = Gid(port.nic.context.gid(port.number, index).ok()?);
+        if gid.is_empty() {
+            return None;
+        }
+        if port.link_layer == LinkLayer::InfiniBand {
+            return Some(Self { index, gid, roce_version: None, interface: None });
+        }
+        let folder = sysfs::rdma_device(&port.nic.name).join(format!("ports/{}/gid_attrs", port.number));
+        let roce_version = match sysfs::read(folder.join(format!("types/{index}"))) {
+            Ok(kind) => Some(if kind.ends_with("v2") { 2 } else { 1 }),
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => return None,
+            Err(_) => None,
+        };
+        Some(Self {
+            index,
+            gid,
+            roce_version,
+            interface: sysfs::read(folder.join(format!("ndevs/{index}"))).ok(),
+        })
+    }
+
+    fn is_allowed(&self, settings: &Settings) -> bool {
+        settings.roce_version.zip(self.roce_version).is_none_or(|(wanted, version)| wanted == version)
+            && settings.gid_family.is_none_or(|family| family == Family::of(self.gid.ip()))
+            && settings.gid_range.is_none_or(|range| range.contains(self.gid.ip()))
+    }
+
+    /// Lower is better. Neither a link-local address nor RoCE v1 crosses a router.
+    fn rank(&self) -> (bool, bool, bool) {
+        (self.gid.is_link_local(), self.roce_version != Some(2), self.gid.ip().is_ipv6())
+    }
+}
+
+/// The slot to use now. An address that was used `before` is followed wherever it has moved.
+pub(super) fn choose(
+    port: &Port,
+    state: &PortState,
+    before: Option<&Slot>,
+    settings: &Settings,
+) -> Result<Slot, String> {
+    if port.link_layer == LinkLayer::InfiniBand {
+        let routable = Some(settings.routable_gid_index).filter(|&index| u32::from(index) < state.gid_slots);
+        let routable =
+            routable.and_then(|index| Slot::read(port, index)).filter(|it| it.gid.floating_lid() != 0);
+        return routable.or_else(|| Slot::read(port, 0)).ok_or_else(|| "its GID 0 cannot be read".into());
+    }
+    // Reading a whole table is slow. A link-local address may only have stood in for one that came late.
+    let unmoved = |before: &&Slot| {
+        !before.gid.is_link_local() && Slot::read(port, before.index).as_ref() == Some(before)
+    };
+    if let Some(before) = before.filter(unmoved) {
+        return Ok(before.clone());
+    }
+    let indices = (0..=u8::MAX).take_while(|&index| u32::from(index) < state.gid_slots);
+    let slots: Vec<_> = indices.filter_map(|index| Slot::read(port, index)).collect();
+    let same =
+        |slot: &&Slot| before.is_some_and(|it| (it.gid, it.roce_version) == (slot.gid, slot.roce_version));
+    let moved = slots.iter().find(same);
+    let usable = || format!("the usable ones are [{}]", joined(&slots, ", "));
+    if let Some(index) = settings.gid_index {
+        let slot = moved.or_else(|| slots.iter().find(|slot| slot.index == index));
+        if let Some(slot) = slot.filter(|slot| slot.index != index && Some(*slot) != before) {
+            log::warn!("{port}: the address of NCCL_IB_GID_INDEX={index} has moved; following it to {slot}");
+        }
+        let dead =
+            || format!("NCCL_IB_GID_INDEX={index} names a slot that is empty or unreadable; {}", usable());
+        return slot.cloned().ok_or_else(dead);
+    }
+    let best =
+        slots.iter().filter(|slot| slot.is_allowed(settings)).min_by_key(|slot| (slot.rank(), !same(slot)));
+    match (best, before) {
+        // The address comes back after the port does, and a worse one would connect and then lose every packet.
+        (Some(best), Some(before)) if best.rank() > before.rank() => {
+            Err(format!("its address {} is gone", before.gid))
+        }
+        (Some(best), _) => Ok(best.clone()),
+        (None, _) if slots.is_empty() => Err("it has no readable GID".into()),
+        (None, _) => Err(format!(
+            "no GID fits NCCL_IB_ROCE_VERSION_NUM, NCCL_IB_ADDR_FAMILY and NCCL_IB_ADDR_RANGE; {}",
+            usable()
+        )),
+    }
+}

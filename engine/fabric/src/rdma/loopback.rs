@@ -1,0 +1,64 @@
+//! A queue pair connected to itself: the way to flush, read or write GPU memory with no CUDA call.
+
+use braid_ffi::verbs::{Block, Capacity, Completions, Operation, SendChain};
+
+use super::address::Addressed;
+use super::{Class, Port};
+use crate::settings::Settings;
+
+pub(crate) struct Loopback {
+    queue: Addressed,
+    pub bounce: Block,
+    chain: SendChain,
+    completions: Completions,
+    posted: u64,
+    done: u64,
+}
+
+impl Loopback {
+    pub fn new(
+        port: &Port,
+        bounce_bytes: usize,
+        class: Class,
+        settings: &Settings,
+    ) -> Result<Box<Self>, String> {
+        let capacity = Capacity { sends: port.nic.limits.queue_depth.min(64), receives: 1, inline_bytes: 0 };
+        let mut queue = Addressed::new(port, capacity, settings)?;
+        let itself = queue.endpoint;
+        queue.connect(&itself, class, settings).map_err(|error| error.to_string())?;
+        let bounce = Block::new(&port.nic.domain, bounce_bytes).map_err(|error| error.to_string())?;
+        Ok(Box::new(Self {
+            queue,
+            bounce,
+            chain: SendChain::new(0),
+            completions: Completions::default(),
+            posted: 0,
+            done: 0,
+        }))
+    }
+
+    /// Starts a read into the bounce block, or a write from it, and gives its position.
+    pub fn post(&mut self, operation: Operation, len: u32) -> Result<u64, String> {
+        if self.posted - self.done >= self.queue.pair.capacity.sends.into() {
+            return Err("its loopback queue is full".into());
+        }
+        self.posted += 1;
+        self.chain.push(self.posted, operation, self.bounce.part(0, len));
+        self.chain.signal_last();
+        self.chain.post(&self.queue.pair).map_err(|error| error.to_string())?;
+        Ok(self.posted)
+    }
+
+    /// The position up to which work is done.
+    pub fn poll(&mut self) -> Result<u64, String> {
+        while let Some(completion) =
+            self.completions.next(&self.queue.pair).map_err(|error| error.to_string())?
+        {
+            if let Some(status) = completion.failure() {
+                return Err(status.to_string());
+            }
+            self.done = completion.id();
+        }
+        Ok(self.done)
+    }
+}

@@ -1,0 +1,20 @@
+//! RDMA devices, their addresses and memory, and the queue pairs on them.
+
+mod address;
+mod bond;
+mod cache;
+mod discovery;
+mod gid;
+mod inventory;
+mod loopback;
+mod mailbox;
+mod port;
+mod strand;
+
+pub(crate) use address::Class;
+pub(crate) use cache::{Range, Registration};
+pub(crate) use gid::Gid;
+pub(crate) use inventory::{Inventory, PortNews};
+pub(crate) use loopback::Loopback;
+pub(crate) use port::Port;
+pub(crate) use strand::{Fault, Strand, StrandSpec};

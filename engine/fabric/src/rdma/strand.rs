@@ -1,0 +1,402 @@
+//! One life of a verbs strand: a queue pair, its mailbox, and the count of what is on it.
+//!
+//! Each marked write and each control frame takes one of the peer's receives. We send none without a credit for
+//! it, so a peer whose CPU is stopped never makes its NIC look dead.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+use braid_ffi::verbs::{
+    Block, Capacity, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status,
+};
+use braid_protocol::net::{GROUP_SIZE, Offer, Part, Piece};
+use braid_protocol::{Activity, Endpoint, Event, Frame};
+
+use super::address::Addressed;
+use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT, OFFER_WORDS};
+use super::{Class, Port};
+use crate::settings::Settings;
+
+/// The id of every receive. A send's id is its position.
+const RECEIVE: u64 = 0;
+const RECEIVE_BATCHES: usize = 4;
+/// Room and credits that data leaves for frames, probes and credits.
+const RESERVE: u64 = 8;
+/// A completion is asked for after this many offers, or this many bytes.
+const OFFERS_PER_SIGNAL: u64 = 32;
+const BYTES_PER_SIGNAL: u32 = 32 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StrandSpec {
+    pub sends_data: bool,
+    pub class: Class,
+    /// On a bond, the member to send on, from 1.
+    pub member: Option<u8>,
+    /// Whether either end is on a bond, whose hash a new flow label may change.
+    pub draws_label: bool,
+    /// Under adaptive routing, the longest write that carries its own mark.
+    pub longest_marked: u32,
+}
+
+/// The first thing that went wrong.
+#[derive(Clone, Debug)]
+pub(crate) enum Fault {
+    Completion(Status),
+    Call(String),
+}
+
+pub(crate) struct Strand {
+    queue: Addressed,
+    block: Block,
+    spec: StrandSpec,
+    peer: Endpoint,
+    chain: SendChain,
+    completions: Completions,
+    pub activity: Activity,
+    unsignalled_bytes: u32,
+    /// The peer's receives that we have used, and that it has posted.
+    credits_used: u64,
+    credits: u64,
+    ring: ReceiveRing,
+    batch: u64,
+    /// Our own receives: used, posted, and told to the peer.
+    receives_used: u64,
+    receives_posted: u64,
+    receives_told: u64,
+    /// The position of the last frame sent from each outgoing cell.
+    frame_positions: [u64; FRAMES_OUT_COUNT],
+    frames_sent: usize,
+    pub fault: Option<Fault>,
+    pub flushed: u32,
+    shut: bool,
+    receives_flushed: bool,
+}
+
+impl Strand {
+    pub fn new(port: &Port, spec: StrandSpec, settings: &Settings) -> Result<Box<Self>, String> {
+        let depth = |wanted: u32| wanted.min(port.nic.limits.queue_depth) / 4 * 4;
+        let (sends, receives) =
+            if spec.sends_data { (depth(256), depth(32)) } else { (depth(128), depth(256)) };
+        if sends.min(receives) < 32 {
+            return Err(format!(
+                "its queues hold only {} requests, and 32 are needed",
+                port.nic.limits.queue_depth
+            ));
+        }
+        let inline_bytes = if settings.use_inline { 64 } else { 0 };
+        let mut queue = Addressed::new(port, Capacity { sends, receives, inline_bytes }, settings)?;
+        let block = Block::new(&port.nic.domain, mailbox::FRAMES_IN + (receives * FRAME_BYTES) as usize)
+            .map_err(|error| format!("{error}; check the locked-memory limit (ulimit -l)"))?;
+        let batch = receives as usize / RECEIVE_BATCHES;
+        let mut ring =
+            ReceiveRing::new(&block, mailbox::FRAMES_IN, FRAME_BYTES, (RECEIVE_BATCHES, batch), RECEIVE);
+        for _ in 0..RECEIVE_BATCHES {
+            ring.post_batch(&queue.pair).map_err(|error| error.to_string())?;
+        }
+        let endpoint = &mut queue.endpoint;
+        (endpoint.mailbox, endpoint.mailbox_key, endpoint.receives) =
+            (block.address(), block.remote_key(), receives);
+        if spec.draws_label {
+            endpoint.flow_label = endpoint.first_packet % 0xf_ffff + 1;
+        }
+        if settings.ece && spec.sends_data {
+            queue.offer_ece();
+        }
+        Ok(Box::new(Self {
+            chain: SendChain::new(queue.pair.capacity.inline_bytes),
+            queue,
+            block,
+            spec,
+            peer: Endpoint::default(),
+            completions: Completions::default(),
+            activity: Activity::default(),
+            unsignalled_bytes: 0,
+            credits_used: 0,
+            credits: 0,
+            ring,
+            batch: batch as u64,
+            receives_used: 0,
+            receives_posted: receives.into(),
+            receives_told: receives.into(),
+            frame_positions: [0; FRAMES_OUT_COUNT],
+            frames_sent: 0,
+            fault: None,
+            flushed: 0,
+            shut: false,
+            receives_flushed: false,
+        }))
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        self.queue.endpoint
+    }
+
+    /// Connects it. After an error it may be called again.
+    pub fn connect(&mut self, peer: Endpoint, port: &Port, settings: &Settings) -> braid_ffi::Result<()> {
+        (self.peer, self.credits) = (peer, peer.receives.into());
+        if !self.spec.sends_data {
+            self.queue.endpoint.flow_label = peer.flow_label & 0xf_ffff;
+        }
+        let has_ece =
+            settings.ece && peer.ece.is_some() && (self.queue.is_receiving() || self.queue.accept_ece(&peer));
+        self.queue.connect(&peer, self.spec.class, settings)?;
+        // The follower answers with what is left once its device has had its say.
+        if has_ece && !self.spec.sends_data {
+            self.queue.offer_ece();
+        }
+        // Affinity that is set any earlier is lost.
+        if let Some(Err(error)) = self.spec.member.map(|member| self.queue.pair.pin_to_member(member))
+            && !port.told_of_no_affinity.swap(true, Ordering::Relaxed)
+        {
+            log::info!(
+                "{port}: no port affinity ({error}); the bond's balance is unverified until traffic is measured"
+            );
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn free_slots(&self) -> u64 {
+        u64::from(self.queue.pair.capacity.sends) - (self.activity.posted - self.activity.acked)
+    }
+
+    #[inline]
+    fn has_credit(&mut self, reserve: u64) -> bool {
+        if self.credits_used + reserve >= self.credits {
+            self.credits = self.credits.max(self.block.words(mailbox::CREDIT, 1)[0].load(Ordering::Relaxed));
+        }
+        self.credits_used + reserve < self.credits
+    }
+
+    #[inline]
+    fn in_mailbox(&self, offset: usize) -> Remote {
+        Remote { address: self.peer.mailbox.wrapping_add(offset as u64), key: self.peer.mailbox_key }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, operation: Operation, local: Local) {
+        self.activity.posted += 1;
+        self.chain.push(self.activity.posted, operation, local);
+    }
+
+    #[inline]
+    fn signal(&mut self) {
+        self.chain.signal_last();
+        (self.activity.signalled, self.unsignalled_bytes) = (self.activity.posted, 0);
+    }
+
+    #[inline]
+    fn post(&mut self) {
+        if let Err(error) = self.chain.post(&self.queue.pair) {
+            self.failed_call(&error);
+        }
+    }
+
+    #[cold]
+    fn failed_call(&mut self, error: &dyn std::fmt::Display) {
+        self.fault.get_or_insert_with(|| Fault::Call(error.to_string()));
+    }
+
+    /// Posts what is queued, and asks to hear of its end.
+    #[inline]
+    pub fn ring(&mut self) {
+        if !self.chain.is_empty() {
+            self.signal();
+            self.post();
+        }
+    }
+
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        self.free_slots() >= 2 + RESERVE && self.has_credit(RESERVE)
+    }
+
+    /// Queues a piece, and gives its position.
+    #[inline]
+    pub fn write(&mut self, piece: Piece, mut local: Local, remote: Remote) -> u64 {
+        if self.chain.room() < 2 {
+            self.ring();
+        }
+        // Only a write with no mark is routed adaptively.
+        if piece.len > self.spec.longest_marked && !matches!(piece.part, Part::Last { .. }) {
+            self.push(Operation::Write(remote), std::mem::replace(&mut local, Local::EMPTY));
+        }
+        self.push(Operation::MarkedWrite(remote, piece.mark()), local);
+        self.credits_used += 1;
+        self.unsignalled_bytes += piece.len;
+        if self.unsignalled_bytes >= BYTES_PER_SIGNAL {
+            self.signal();
+        }
+        self.activity.posted
+    }
+
+    /// Somewhere valid for a write of no bytes. Not every NIC skips the check.
+    pub fn nowhere(&self) -> Remote {
+        self.in_mailbox(mailbox::SCRATCH)
+    }
+
+    #[inline]
+    pub fn write_offers(&mut self, group: u64, offers: impl Iterator<Item = Offer>) -> bool {
+        if self.free_slots() <= RESERVE {
+            return false;
+        }
+        let (at, mut len) = (mailbox::offers_at(group), 0);
+        for (cell, offer) in
+            self.block.words(at, GROUP_SIZE * OFFER_WORDS).chunks_exact(OFFER_WORDS).zip(offers)
+        {
+            mailbox::store_offer(cell, &offer);
+            len += 64;
+        }
+        self.push(Operation::Write(self.in_mailbox(at)), self.block.part(at, len));
+        let period = OFFERS_PER_SIGNAL.min(u64::from(self.queue.pair.capacity.sends) / 4);
+        if self.activity.posted - self.activity.signalled >= period {
+            self.signal();
+        }
+        self.post();
+        true
+    }
+
+    #[inline]
+    pub fn read_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
+        let cells = self.block.words(mailbox::offers_at(group), GROUP_SIZE * OFFER_WORDS);
+        mailbox::load_offer(cells, group, 0, &mut into[0])
+            && (1..into[0].count).all(|index| {
+                let at = usize::from(index);
+                mailbox::load_offer(&cells[at * OFFER_WORDS..], group, index, &mut into[at])
+            })
+    }
+
+    pub fn probe(&mut self, full: bool) {
+        if self.free_slots() > 0 {
+            let len = if full { self.queue.packet_bytes(&self.peer) } else { 0 };
+            self.push(Operation::Write(self.nowhere()), self.block.part(mailbox::SCRATCH, len));
+            self.ring();
+        }
+    }
+
+    pub fn send_frame(&mut self, frame: &Frame) -> bool {
+        let cell = self.frames_sent % FRAMES_OUT_COUNT;
+        if self.frame_positions[cell] > self.activity.acked || self.free_slots() < 2 || !self.has_credit(0) {
+            return false;
+        }
+        let mut bytes = [0; FRAME_BYTES as usize];
+        let Ok(bytes) = postcard::to_slice(frame, &mut bytes) else { return false };
+        let at = mailbox::FRAMES_OUT + cell * FRAME_BYTES as usize;
+        self.block.write(at, bytes);
+        self.push(Operation::Send, self.block.part(at, bytes.len().try_into().unwrap_or(FRAME_BYTES)));
+        self.ring();
+        self.frame_positions[cell] = self.activity.posted;
+        self.frames_sent += 1;
+        self.credits_used += 1;
+        true
+    }
+
+    /// The next acknowledgement or arrival. Control frames go to `frames`, and trouble to `fault`.
+    #[inline(always)]
+    pub fn poll(&mut self, frames: &mut VecDeque<Frame>) -> Option<Event> {
+        loop {
+            let completion = match self.completions.next(&self.queue.pair) {
+                Ok(completion) => completion?,
+                Err(error) => {
+                    self.failed_call(&error);
+                    return None;
+                }
+            };
+            let (id, mark, bytes) = (completion.id(), completion.mark(), completion.bytes());
+            if let Some(status) = completion.failure() {
+                self.failed_work(id, status);
+            } else if id != RECEIVE {
+                self.activity.acked = id;
+                if self.receives_told != self.receives_posted {
+                    self.grant();
+                }
+                return Some(Event::Acked(id));
+            } else {
+                let piece = mark.and_then(|mark| Piece::from_mark(mark, bytes));
+                if piece.is_none() {
+                    self.take_frame(bytes, frames);
+                }
+                self.receives_used += 1;
+                if self.receives_posted - self.receives_used <= self.batch * (RECEIVE_BATCHES as u64 - 1) {
+                    self.replenish();
+                }
+                if let Some(piece) = piece {
+                    return Some(Event::Arrived(piece));
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn failed_work(&mut self, id: u64, status: Status) {
+        self.receives_flushed |= id == RECEIVE;
+        self.flushed += u32::from(status.is_flush() && id != RECEIVE);
+        // Flushes of the receive queue can come ahead of the send that caused them.
+        let known = match &self.fault {
+            Some(Fault::Completion(first)) => !first.is_flush(),
+            other => other.is_some(),
+        };
+        if !(known || (status.is_flush() && self.shut)) {
+            self.fault = Some(Fault::Completion(status));
+        }
+    }
+
+    #[cold]
+    fn take_frame(&mut self, len: u32, frames: &mut VecDeque<Frame>) {
+        let cell = usize::try_from(self.receives_used % (self.batch * RECEIVE_BATCHES as u64)).unwrap_or(0);
+        let mut bytes = [0; FRAME_BYTES as usize];
+        let bytes = &mut bytes[..len.min(FRAME_BYTES) as usize];
+        self.block.read(mailbox::FRAMES_IN + cell * FRAME_BYTES as usize, bytes);
+        match postcard::from_bytes(bytes) {
+            Ok(frame) => frames.push_back(frame),
+            Err(_) => self.failed_call(&"the peer sent a control frame that cannot be read"),
+        }
+    }
+
+    #[inline(never)]
+    fn replenish(&mut self) {
+        if self.shut {
+            return;
+        }
+        match self.ring.post_batch(&self.queue.pair) {
+            Ok(()) => self.receives_posted += self.batch,
+            Err(error) => self.failed_call(&error),
+        }
+        self.grant();
+    }
+
+    /// Tells the peer of our receives. Without room, the next acknowledgement tries again.
+    #[inline(never)]
+    fn grant(&mut self) {
+        if self.free_slots() > 0 && !self.shut {
+            self.receives_told = self.receives_posted;
+            self.block.words(mailbox::CREDIT_OUT, 1)[0].store(self.receives_told, Ordering::Relaxed);
+            self.push(
+                Operation::Write(self.in_mailbox(mailbox::CREDIT)),
+                self.block.part(mailbox::CREDIT_OUT, 8),
+            );
+            self.ring();
+        }
+    }
+
+    /// Stops the queue pair, and tells whether the device agreed to.
+    pub fn shut(&mut self) -> bool {
+        self.shut = true;
+        self.chain.clear();
+        self.queue.pair.shut().is_ok()
+    }
+
+    /// Whether every arrival has been polled. Receives complete in order, so the first flushed one shows it.
+    pub fn is_drained(&self) -> bool {
+        self.spec.sends_data || self.receives_flushed || self.receives_used == self.receives_posted
+    }
+
+    /// Whether any packet of this life was acknowledged or taken in.
+    pub fn has_worked(&self) -> bool {
+        self.activity.acked + self.receives_used > 0
+    }
+
+    pub fn peer(&self) -> &Endpoint {
+        &self.peer
+    }
+}

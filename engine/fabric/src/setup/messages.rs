@@ -1,0 +1,115 @@
+//! What travels on a connection's set-up socket. Changing any of it changes the wire version.
+
+use std::fmt;
+
+use braid_ffi::verbs::LinkLayer;
+use braid_protocol::{Frame, StrandId};
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use crate::Shared;
+use crate::rdma::{Class, Gid};
+use crate::settings::Transport;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Hello(Box<Hello>),
+    /// The answer, with a plan if the connection is RDMA.
+    Welcome(Box<Party>, Option<Box<Plan>>),
+    /// This end has failed, for the reason given.
+    Abort(String),
+    /// This end closes in good order. A link's receiver tells its first unfinished group.
+    Goodbye(Option<u64>),
+    Control(Frame),
+    /// Why this end could not make its end of a strand.
+    Remark(StrandId, String),
+    /// A piece, whose bytes are the frame's body. `life` counts the lives of the socket's strand.
+    Piece {
+        life: u32,
+        mark: u32,
+        offset: u32,
+    },
+    /// So many pieces of this life are in place.
+    Placed {
+        life: u32,
+        count: u64,
+    },
+    /// A stream's receiver asks for no more messages with this tag, or for more again.
+    Hold(i32),
+    Resume(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub party: Party,
+    pub class: Class,
+    pub strands_per_port: u8,
+    /// For TCP: how many data sockets follow, and the least that each takes of a message.
+    pub data_sockets: u8,
+    pub smallest_stripe: u32,
+}
+
+/// One end of a connection.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Party {
+    pub host: String,
+    pub device: String,
+    /// All its RDMA ports; none if it has only TCP.
+    pub ports: Vec<PortFacts>,
+    /// Those that make up the device.
+    pub members: Vec<u8>,
+    pub allows_tcp: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PortFacts {
+    /// As `NCCL_IB_HCA` would name it.
+    pub name: String,
+    pub ethernet: bool,
+    pub gid: Option<Gid>,
+    /// How many members its bond can use at once, and the speed of one.
+    pub width: u8,
+    pub member_mbps: u32,
+}
+
+impl Party {
+    pub(super) fn this(shared: &Shared, device: usize) -> Self {
+        let mut party = Self {
+            host: shared.host.name.clone(),
+            device: shared.devices.name(device),
+            allows_tcp: shared.settings.transport != Transport::Rdma,
+            ..Self::default()
+        };
+        let Some(rdma) = shared.devices.rdma() else { return party };
+        party.members =
+            rdma.members(device).into_iter().filter_map(|member| member.try_into().ok()).collect();
+        for port in &rdma.ports {
+            let known = port.known.lock();
+            party.ports.push(PortFacts {
+                name: format!("{}:{}", port.nic.name, port.number),
+                ethernet: port.link_layer == LinkLayer::Ethernet,
+                gid: known.slot.as_ref().map(|slot| slot.gid),
+                width: known.bond.as_ref().map_or(1, |bond| bond.width().try_into().unwrap_or(u8::MAX)),
+                member_mbps: known.bond.as_ref().map_or(0, |bond| bond.member_mbps()),
+            });
+        }
+        party
+    }
+
+    pub fn is_rdma(&self) -> bool {
+        !self.ports.is_empty()
+    }
+}
+
+impl fmt::Display for Party {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.host, self.device)
+    }
+}
+
+impl fmt::Display for PortFacts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.gid.map_or(Ok(()), |gid| write!(f, " (GID {gid})"))
+    }
+}

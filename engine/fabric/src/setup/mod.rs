@@ -1,0 +1,82 @@
+//! From a handle to a connection. No step waits for the peer, and each wait has a deadline.
+//!
+//! The sender dials the listener and shows the handle's token. It describes itself in a hello, and the receiver
+//! answers with a plan. On RDMA the link then brings up its strands, and proves that they reach each other.
+
+mod accept;
+mod channel;
+mod connect;
+mod dial;
+mod door;
+mod handle;
+mod messages;
+mod plan;
+
+use std::time::{Duration, Instant};
+
+use nccl_plugin_api::{Error, ErrorKind};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+pub use accept::Listener;
+pub(crate) use channel::{Channel, Ending};
+pub use connect::Connecting;
+pub(crate) use messages::{Message, Party};
+pub(crate) use plan::{End, Path, Plan, STANDBY_KEY};
+
+use crate::link::Registrar;
+use crate::settings::Settings;
+
+/// One end of a finished connection.
+pub enum Connection<Link, Stream> {
+    Link(Link, Registrar),
+    Stream(Stream),
+}
+
+/// Who is at the two ends of a connection, for messages.
+#[derive(Clone, Debug)]
+pub(crate) struct Ends {
+    pub ours: Party,
+    pub theirs: Party,
+    pub sending: bool,
+}
+
+impl Ends {
+    #[cold]
+    pub fn error(&self, kind: ErrorKind, what: impl std::fmt::Display) -> Error {
+        Error::new(kind, format_args!("{self} failed: {what}"))
+    }
+}
+
+impl std::fmt::Display for Ends {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { ours, theirs, sending } = self;
+        match sending {
+            true => write!(f, "sending from {ours} to {theirs}"),
+            false => write!(f, "receiving on {ours} from {theirs}"),
+        }
+    }
+}
+
+fn new_socket(address: std::net::SocketAddr, settings: &Settings) -> std::io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // An accepted socket inherits all of these.
+    socket.set_tcp_nodelay(true)?;
+    settings.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(size as usize))?;
+    settings.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size as usize))?;
+    // The probes only show whether the peer's host answers. We judge, so the kernel is to hold on for long.
+    let period = (settings.give_up / 4).clamp(Duration::from_secs(1), Duration::from_secs(15));
+    socket
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period).with_retries(127))?;
+    Ok(socket)
+}
+
+/// What to say once set-up has taken too long.
+fn overdue(started: Instant, settings: &Settings, waiting_for: &str) -> Option<String> {
+    let limit = settings.setup_timeout;
+    (started.elapsed() >= limit).then(|| {
+        format!(
+            "set-up timed out after {limit:?} (BRAID_SETUP_TIMEOUT_MS) waiting for {waiting_for}; check that the peer \
+             is running, and that NCCL_SOCKET_IFNAME names an interface by which the hosts reach each other"
+        )
+    })
+}

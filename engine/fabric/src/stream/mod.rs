@@ -1,0 +1,111 @@
+//! A TCP connection, for hosts with no RDMA. It moves host memory only, on the caller's thread.
+//!
+//! Messages go without waiting for an offer: a header on the first data socket, and the bytes in stripes over all
+//! of them. Data sockets carry nothing back, so a sender that closes has no unread input, and its kernel delivers
+//! all that it wrote. The little that does go back takes the set-up socket.
+
+mod receiver;
+mod sender;
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use nccl_plugin_api::{Error, ErrorKind};
+
+pub use receiver::Receiver;
+pub use sender::Sender;
+
+use crate::setup::{Channel, Ends, Message};
+
+/// A message's length and tag.
+const HEADER: usize = 8;
+/// How often a caller that is kept waiting looks at the set-up socket.
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+
+/// How a message is shared between the sockets.
+#[derive(Clone, Copy)]
+struct Stripes {
+    sockets: usize,
+    smallest: usize,
+}
+
+impl Stripes {
+    #[inline]
+    fn of(self, len: usize, socket: usize) -> Range<usize> {
+        let each = len.div_ceil(self.sockets).max(self.smallest).next_multiple_of(128);
+        (each * socket).min(len)..(each * (socket + 1)).min(len)
+    }
+}
+
+/// The set-up socket of a stream, and what became of the connection.
+struct Control {
+    ends: Ends,
+    channel: Channel,
+    give_up: Duration,
+    abort_on_error: bool,
+    looked: Instant,
+    /// What the peer said as it ended.
+    last_words: Option<Message>,
+    error: Option<Error>,
+}
+
+impl Control {
+    fn new(ends: Ends, channel: Channel, settings: &crate::settings::Settings) -> Self {
+        let (give_up, abort_on_error) = (settings.give_up, settings.abort_on_error);
+        Self { ends, channel, give_up, abort_on_error, looked: Instant::now(), last_words: None, error: None }
+    }
+
+    #[inline]
+    fn check(&self) -> Result<(), Error> {
+        self.error.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    fn is_due(&self) -> bool {
+        self.looked.elapsed() >= LOOK_EVERY
+    }
+
+    /// Reads the socket, and fails the connection if the peer's host has stopped answering.
+    fn look(&mut self, mut heed: impl FnMut(Message)) {
+        self.looked = Instant::now();
+        self.channel.flush();
+        while let Some((message, _)) = self.channel.receive() {
+            match message {
+                Message::Abort(_) | Message::Goodbye(_) => _ = self.last_words.get_or_insert(message),
+                other => heed(other),
+            }
+        }
+        if self.channel.silence() >= self.give_up {
+            let limit = self.give_up;
+            let why = format!(
+                "the peer's host has not answered for {limit:?} (BRAID_GIVE_UP_MS); check it and the network"
+            );
+            self.fail(ErrorKind::Remote, why);
+        }
+    }
+
+    /// Fails the connection after a data socket ended, with the peer's own reason if it gave one.
+    #[cold]
+    fn lose_peer(&mut self, error: Option<std::io::Error>) {
+        self.look(drop);
+        let how = error.map(|error| format!(" ({error})")).unwrap_or_default();
+        let why = crate::link::peer_ended(self.last_words.as_ref());
+        self.fail(ErrorKind::Remote, format!("{why}{how}"));
+    }
+
+    #[cold]
+    fn fail(&mut self, kind: ErrorKind, why: String) {
+        if self.error.is_none() {
+            let error = self.error.insert(self.ends.error(kind, &why));
+            self.channel.send(&Message::Abort(why));
+            crate::link::abort_if(self.abort_on_error, error);
+        }
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.channel.queue(&Message::Goodbye(None), &[]);
+    }
+}
+
+const NOT_HOST_MEMORY: &str = "TCP moves host memory only, and this buffer is not";

@@ -1,0 +1,80 @@
+//! Memory that something other than Rust code reads or writes.
+
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::mm::{MapFlags, ProtFlags};
+
+use crate::{CallError, Result};
+
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// Whole zeroed pages. Fork protection hides registered pages from a child, so they must hold nothing else.
+pub(crate) struct Pages(NonNull<[AtomicU64]>);
+
+// SAFETY: it owns its pages, and shows them only as atomics.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    pub fn new(len: usize) -> Result<Self> {
+        let len = len.next_multiple_of(page_size());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new anonymous mapping disturbs nothing.
+        let start = unsafe { rustix::mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE) }
+            .map_err(|errno| CallError::new("mmap", errno.raw_os_error()))?;
+        let start = NonNull::new(start.cast()).ok_or_else(|| CallError::new("mmap", libc::ENOMEM))?;
+        Ok(Self(NonNull::slice_from_raw_parts(start, len / 8)))
+    }
+
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is ours, aligned and initialised.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and this is its last use.
+        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), self.0.len() * 8) };
+    }
+}
+
+/// Copies in rising order, a word at a time, for a reader that polls flags inside the data.
+///
+/// NCCL's LL protocol keeps a flag in each word, and LL128 one at the end of each 128 bytes. `memcpy` may store
+/// such a flag before the bytes that it vouches for.
+pub fn copy_in_order(target: &mut [u8], source: &[u8]) {
+    assert_eq!(target.len(), source.len());
+    // SAFETY: any bits are a valid atomic, and the exclusive borrow covers the words.
+    let (head, words, tail) = unsafe { target.align_to_mut::<AtomicU64>() };
+    let (first, rest) = source.split_at(head.len());
+    head.copy_from_slice(first);
+    let (whole, last) = rest.split_at(words.len() * 8);
+    for (index, (word, bytes)) in words.iter().zip(whole.as_chunks().0).enumerate() {
+        if index % 16 == 15 {
+            word.store(u64::from_ne_bytes(*bytes), Ordering::Release);
+        } else {
+            word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
+        }
+    }
+    tail.copy_from_slice(last);
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_ordered_copy_moves_every_byte_at_any_alignment() {
+        let source: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..8).flat_map(|start| [0, 1, 7, 8, 9, 128, 255].map(|len| (start, len))) {
+            let mut target = [0; 272];
+            super::copy_in_order(&mut target[start..][..len], &source[..len]);
+            assert_eq!(target[start..][..len], source[..len]);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! libibverbs and libmlx5.
+//!
+//! Each object owns its C counterpart and holds those that it depends on, so they are destroyed in a valid order.
+//! Work requests are safe to post: the NIC checks each address against a registration, and it is making a
+//! registration that is unsafe.
+
+mod calls;
+mod device;
+mod queue_pair;
+mod region;
+mod work;
+
+use std::ptr::NonNull;
+
+pub use device::{AsyncEvent, Context, DeviceLimits, LinkLayer, Listed, PortState, Verbs};
+pub use queue_pair::{Capacity, Ece, GlobalRoute, QueuePair, Route, Timing};
+pub use region::{Backing, Block, Domain, Region};
+pub use work::{Completion, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status};
+
+use crate::{CallError, Result};
+
+/// Some calls return `errno`, and others -1.
+#[inline]
+fn check(call: &'static str, result: i32) -> Result<()> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(CallError::last(call)),
+        errno => Err(CallError::new(call, errno.abs())),
+    }
+}
+
+fn made<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| CallError::last(call))
+}
+
+fn present<F>(call: &'static str, function: Option<F>) -> Result<F> {
+    function.ok_or_else(|| CallError::new(call, libc::EOPNOTSUPP))
+}

@@ -1,0 +1,162 @@
+//! `libnccl-net-braid.so`: Braid's fabric behind NCCL's net tables. It only dispatches.
+
+use std::ffi::CStr;
+use std::task::Poll;
+
+use braid_fabric::{Connecting, Connection, Fabric, Listener, link, stream};
+use nccl_plugin_api::net::{Buffer, Config, Handle, Loans, Memory, MemoryKind, Net, Properties, Receive};
+use nccl_plugin_api::{Error, ErrorKind, Result, export_net};
+
+export_net!(Braid);
+
+struct Braid(Fabric);
+
+/// One end of a connection.
+enum End<Link, Stream> {
+    Link(Link),
+    Stream(Box<Stream>),
+}
+
+enum Request {
+    LinkSend(u8),
+    StreamSend(u64),
+    Receive(usize),
+    Flush(u64),
+}
+
+fn split<L, S>(connection: Connection<L, S>) -> (End<L, S>, Option<link::Registrar>) {
+    match connection {
+        Connection::Link(link, registrar) => (End::Link(link), Some(registrar)),
+        Connection::Stream(stream) => (End::Stream(stream.into()), None),
+    }
+}
+
+#[cold]
+fn foreign_request() -> Error {
+    Error::new(ErrorKind::Internal, "a request does not belong to its connection")
+}
+
+impl Net for Braid {
+    const NAME: &'static CStr = c"Braid";
+
+    type Listener = Listener;
+    type Connecting = Connecting;
+    type Sender = End<link::Sender, stream::Sender>;
+    type Receiver = End<link::Receiver, stream::Receiver>;
+    /// A stream needs no registration.
+    type Registrar = Option<link::Registrar>;
+    type Region = link::Region;
+    type Request = Request;
+
+    fn open() -> Result<Self> {
+        Fabric::open().map(Self)
+    }
+
+    fn devices(&self) -> usize {
+        self.0.devices()
+    }
+
+    fn properties(&self, device: usize) -> Result<Properties> {
+        Ok(self.0.properties(device))
+    }
+
+    fn fuse(&self, members: &[usize]) -> Result<Option<usize>> {
+        Ok(self.0.fuse(members))
+    }
+
+    fn listen(&self, _: &Config, device: usize) -> Result<(Listener, Handle)> {
+        self.0.listen(device)
+    }
+
+    fn connect(&self, config: &Config, device: usize, handle: &Handle) -> Result<Connecting> {
+        self.0.connect(device, handle, config.traffic_class)
+    }
+
+    fn poll_connect(&self, connecting: &mut Connecting) -> Result<Poll<(Self::Sender, Self::Registrar)>> {
+        Ok(connecting.poll()?.map(split))
+    }
+
+    fn poll_accept(&self, listener: &mut Listener) -> Result<Poll<(Self::Receiver, Self::Registrar)>> {
+        Ok(listener.poll()?.map(split))
+    }
+
+    fn register(registrar: &Self::Registrar, memory: Memory<'_>) -> Result<link::Region> {
+        match registrar {
+            Some(registrar) => registrar.register(memory),
+            None if memory.kind == MemoryKind::Host => Ok(link::Region::default()),
+            None => Err(Error::new(
+                ErrorKind::Argument,
+                "TCP offers host memory only, and cannot register GPU memory",
+            )),
+        }
+    }
+
+    fn deregister(registrar: &Self::Registrar, region: link::Region) -> Result<()> {
+        if let Some(registrar) = registrar {
+            registrar.deregister(region);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn send(
+        sender: &mut Self::Sender,
+        buffer: Buffer,
+        tag: i32,
+        region: Option<&link::Region>,
+        loans: &mut Loans,
+    ) -> Result<Option<Request>> {
+        Ok(match sender {
+            End::Link(link) => link.send(buffer, tag, region)?.map(Request::LinkSend),
+            End::Stream(stream) => stream.send(buffer, tag, loans)?.map(Request::StreamSend),
+        })
+    }
+
+    /// A receive is reported only on real arrival, even if `polled`: a fence needs the record of what came.
+    #[inline]
+    fn receive(
+        receiver: &mut Self::Receiver,
+        group: &[Receive<'_, link::Region>],
+        polled: bool,
+        loans: &mut Loans,
+    ) -> Result<Option<Request>> {
+        let slot = match receiver {
+            End::Link(link) => link.receive(group)?,
+            End::Stream(stream) => {
+                stream.receive(group.iter().map(|it| (it.tag, it.buffer)), polled, loans)?
+            }
+        };
+        Ok(slot.map(Request::Receive))
+    }
+
+    fn flush(receiver: &mut Self::Receiver, group: &[Receive<'_, link::Region>]) -> Result<Option<Request>> {
+        match receiver {
+            End::Link(link) => Ok(link.flush(group)?.map(Request::Flush)),
+            End::Stream(_) => Ok(None),
+        }
+    }
+
+    #[inline]
+    fn test_send(sender: &mut Self::Sender, request: &mut Request, loans: &mut Loans) -> Result<Poll<()>> {
+        match (sender, request) {
+            (End::Link(link), Request::LinkSend(id)) => link.test(*id),
+            (End::Stream(stream), Request::StreamSend(number)) => stream.test(*number, loans),
+            _ => Err(foreign_request()),
+        }
+    }
+
+    #[inline]
+    fn test_receive(
+        receiver: &mut Self::Receiver,
+        request: &mut Request,
+        sizes: &mut [usize],
+        loans: &mut Loans,
+    ) -> Result<Poll<()>> {
+        match (receiver, request) {
+            (End::Link(link), Request::Receive(slot)) => link.test(*slot, sizes),
+            (End::Link(link), Request::Flush(number)) => link.test_flush(*number),
+            (End::Stream(stream), Request::Receive(slot)) => stream.test(*slot, sizes, loans),
+            _ => Err(foreign_request()),
+        }
+    }
+}

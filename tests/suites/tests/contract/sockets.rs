@@ -1,7 +1,7 @@
 //! The descriptors that this process has open, and so the plugin.
 
 use std::fs;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use socket2::{Socket, Type};
 
@@ -40,4 +40,22 @@ pub fn connected() -> Vec<Socket> {
     let connected: Vec<_> = tcp().filter(|socket| socket.peer_addr().is_ok()).collect();
     assert!(!connected.is_empty(), "no TCP connection is open");
     connected
+}
+
+/// What has arrived on a socket so far.
+pub fn bytes_received(socket: &Socket) -> u64 {
+    // `tcpi_bytes_received` is word 16 of the kernel's `tcp_info`, beyond what glibc declares.
+    let (mut info, mut len) = ([0_u64; 17], 17 * 8);
+    // SAFETY: `len` is the size of `info`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    assert_eq!((status, len), (0, 17 * 8));
+    info[16]
 }

@@ -43,6 +43,23 @@ fn socket_buffer_sizes_reach_both_ends() {
 }
 
 #[test]
+fn a_message_is_striped_over_the_sockets_asked_for_in_pieces_no_smaller_than_asked() {
+    const SIZE: usize = 1 << 20;
+    let striped = tcp().env("NCCL_SOCKET_NTHREADS", "2").env("NCCL_NSOCKS_PERTHREAD", "2");
+    let whole = striped.clone().env("NCCL_SOCKET_MIN_TASKSIZE", SIZE.to_string());
+    for (process, carriers) in [(tcp(), 1), (striped, 4), (whole, 1)] {
+        process.run(carriers, |carriers, _| {
+            let (mut send, mut recv) = braid().pair(0, 0).unwrap();
+            traffic::exchange(&mut send, &mut recv, &Plan::new(&[SIZE], 1)).unwrap();
+            let received: Vec<_> = sockets::connected().iter().map(sockets::bytes_received).collect();
+            assert_eq!(received.iter().filter(|&&bytes| bytes >= 64 << 10).count(), carriers, "{received:?}");
+            traffic::exchange(&mut send, &mut recv, &Plan::new(&[0, SIZE + 1, 8, 200_000], 40)).unwrap();
+            assert_eq!(log::warnings(), [""; 0]);
+        });
+    }
+}
+
+#[test]
 fn a_refused_connection_is_retried_as_often_and_as_slowly_as_asked() {
     // NCCL's defaults would take a minute.
     for (count, sleep_ms) in [(0, 60_000), (3, 300)] {
@@ -62,13 +79,7 @@ fn a_refused_connection_is_retried_as_often_and_as_slowly_as_asked() {
 
 #[test]
 fn each_socket_variable_that_cannot_apply_is_named_once() {
-    const UNUSED: [&str; 5] = [
-        "NCCL_SOCKET_NTHREADS",
-        "NCCL_NSOCKS_PERTHREAD",
-        "NCCL_SOCKET_INLINE",
-        "NCCL_SOCKET_MIN_TASKSIZE",
-        "NCCL_SOCKET_POLL_TIMEOUT_MSEC",
-    ];
+    const UNUSED: [&str; 2] = ["NCCL_SOCKET_INLINE", "NCCL_SOCKET_POLL_TIMEOUT_MSEC"];
     tcp().envs(UNUSED.map(|name| (name, "4"))).run((), |(), _| {
         for context in [braid(), braid()] {
             let (mut send, mut recv) = context.pair(0, 0).unwrap();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use braid_host::sys::net::{CommAttr, MAX_REQUESTS, NetAttr};
 use braid_host::traffic::{self, Flow, Plan, Receiver, Sender};
-use braid_host::{Buffer, Error, MAX_GROUP, PATIENCE, Properties, Version, wait};
+use braid_host::{Buffer, MAX_GROUP, PATIENCE, Properties, Version, wait};
 
 use super::{Route, assert_names, braid, failure, load};
 use crate::Process;
@@ -122,35 +122,30 @@ fn send_to_groups(route: Route, groups: usize, tags: &[i32]) {
     }
 }
 
+/// The receiver always fails. So does the sender, unless its transport lets a send finish unasked.
 pub fn a_send_longer_than_its_buffer_is_an_error_that_names_both_ends(route: Route) {
     Process::new().on_host("sending-node").run(route, |route, _| {
         let mut peer = Process::new().on_host("receiving-node").spawn(route, |route: Route, parent| {
             let mut recv = parent.accept(&braid(), route.far).unwrap();
             let buffer = Buffer::host(8192).unwrap();
-            buffer.fill(0, 8192, 1);
+            buffer.fill(1000, 7192, 1);
             let region = recv.register(&buffer).unwrap();
             let mut request = recv.post(&[(region.slice(0, 1000), 0)]).unwrap();
-            let outcome = wait("the sender", || {
-                assert!(recv.test(&mut request)?.is_none(), "a truncated message was reported as done");
-                Ok(parent.has_message().then_some(()))
-            });
-            assert!(matches!(outcome, Ok(()) | Err(Error::Call { .. })), "{outcome:?}");
-            let untouched = Buffer::host(8192).unwrap();
-            untouched.fill(0, 8192, 1);
-            let mut beyond = buffer.bytes().iter().zip(untouched.bytes()).skip(1000);
-            assert!(beyond.all(|(found, wanted)| found.load(Relaxed) == wanted.load(Relaxed)));
+            parent.send(&failure(PATIENCE, || recv.test(&mut request)).0);
             parent.sync();
+            buffer.check(1000, 7192, 1).expect("nothing is written beyond the buffer");
         });
         let context = braid();
         let mut send = peer.connect(&context, route.near).unwrap();
         let region = send.register(&Buffer::host(4321).unwrap()).unwrap();
-        let mut request = None;
-        let (message, _) = failure(PATIENCE, || match &mut request {
-            Some(request) => send.test(request),
-            None => send.isend(region.all(), 0).map(|taken| request = taken).map(|()| None),
-        });
+        let at_sender = send.post(region.all(), 0).and_then(|request| send.wait(request));
         let devices = [route.near, route.far].map(|device| context.properties(device).unwrap().name);
-        assert_names(&message, &["4321", "1000", "sending-node", "receiving-node", &devices[0], &devices[1]]);
+        for message in at_sender.err().map(|error| error.to_string()).into_iter().chain([peer.recv()]) {
+            assert_names(
+                &message,
+                &["4321", "1000", "sending-node", "receiving-node", &devices[0], &devices[1]],
+            );
+        }
         peer.sync();
         peer.join();
     });

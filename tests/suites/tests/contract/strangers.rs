@@ -21,56 +21,52 @@ fn ignore_strangers(listener: &mut Listener) {
 
 pub fn f21_strangers_do_not_delay_the_real_peer(route: Route) {
     const IDLE: usize = 200;
-    // No stranger runs out of time in this case, so the real peer cannot get through by waiting for that.
-    Process::new().env("BRAID_SETUP_TIMEOUT_MS", "600000").run(route, |route, _| {
-        let context = braid();
-        let (mut listener, handle) = context.listen(route.far).unwrap();
-        let (address, descriptors) = (sockets::listening(), sockets::descriptors().len());
-        log::clear();
-        let mut knock = |bytes: &[u8]| {
-            let mut stranger = TcpStream::connect(address).unwrap();
-            stranger.write_all(bytes).unwrap();
-            ignore_strangers(&mut listener);
-            stranger
-        };
-        let request =
-            b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: scraper\r\nAccept: */*\r\n\r\n";
-        for _ in 0..50 {
-            drop((knock(b""), knock(request)));
-        }
-        let mut strangers = vec![knock(b"abc"), knock(request), knock(&[0; 2000]), knock(&[0xff; 2000])];
-        strangers.extend((0..IDLE).map(|_| knock(b"")));
-        stays_pending(Duration::from_millis(100), || listener.try_accept());
-        let held = sockets::descriptors().len() - descriptors - strangers.len();
-        assert!(held < IDLE, "the plugin holds {held} descriptors for strangers");
+    let context = braid();
+    let (mut listener, handle) = context.listen(route.far).unwrap();
+    let (address, descriptors) = (sockets::listening(), sockets::descriptors().len());
+    log::clear();
+    let mut knock = |bytes: &[u8]| {
+        let mut stranger = TcpStream::connect(address).unwrap();
+        stranger.write_all(bytes).unwrap();
+        ignore_strangers(&mut listener);
+        stranger
+    };
+    let request = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: scraper\r\nAccept: */*\r\n\r\n";
+    for _ in 0..50 {
+        drop((knock(b""), knock(request)));
+    }
+    let mut strangers = vec![knock(b"abc"), knock(request), knock(&[0; 2000]), knock(&[0xff; 2000])];
+    strangers.extend((0..IDLE).map(|_| knock(b"")));
+    stays_pending(Duration::from_millis(100), || listener.try_accept());
+    let held = sockets::descriptors().len() - descriptors - strangers.len();
+    assert!(held < IDLE, "the plugin holds {held} descriptors for strangers");
 
-        let (mut send, mut recv) = context.join(route.near, handle, listener).unwrap();
-        traffic::exchange(&mut send, &mut recv, &Plan::new(&[4096], 8)).unwrap();
-        assert!(log::lines().len() < 30, "{} lines were logged", log::lines().len());
-    });
+    let start = Instant::now();
+    let (mut send, mut recv) = context.join(route.near, handle, listener).unwrap();
+    assert!(start.elapsed() < PROMPT, "the real peer waited {:?}", start.elapsed());
+    traffic::exchange(&mut send, &mut recv, &Plan::new(&[4096], 8)).unwrap();
+    assert!(log::lines().len() < 30, "{} lines were logged", log::lines().len());
 }
 
 pub fn f21_a_silent_stranger_is_dropped_after_the_deadline(route: Route) {
-    Process::new().env("BRAID_SETUP_TIMEOUT_MS", "3000").run(route, |route, _| {
-        let context = braid();
-        let (mut listener, handle) = context.listen(route.far).unwrap();
-        let mut stranger = TcpStream::connect(sockets::listening()).unwrap();
-        stranger.set_nonblocking(true).unwrap();
-        wait("the stranger's end", || {
-            ignore_strangers(&mut listener);
-            Ok(match stranger.read(&mut [0; 64]) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => None,
-                Ok(1..) => panic!("the plugin spoke to a stranger"),
-                Ok(0) | Err(_) => Some(()),
-            })
+    let context = braid();
+    let (mut listener, handle) = context.listen(route.far).unwrap();
+    let mut stranger = TcpStream::connect(sockets::listening()).unwrap();
+    stranger.set_nonblocking(true).unwrap();
+    wait("the stranger's end", || {
+        ignore_strangers(&mut listener);
+        Ok(match stranger.read(&mut [0; 64]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            Ok(1..) => panic!("the plugin spoke to a stranger"),
+            Ok(0) | Err(_) => Some(()),
         })
-        .unwrap();
-        context.join(route.near, handle, listener).expect("the listener still works");
-    });
+    })
+    .unwrap();
+    context.join(route.near, handle, listener).expect("the listener still works");
 }
 
 pub fn f21_an_old_listeners_token_does_not_open_a_new_one(route: Route) {
-    Process::new().env("BRAID_SETUP_TIMEOUT_MS", "3000").run(route, |route, _| {
+    Process::new().env("NCCL_SOCKET_RETRY_CNT", "2").run(route, |route, _| {
         let context = braid();
         let listen = || {
             let (listener, handle) = context.listen(route.far).unwrap();

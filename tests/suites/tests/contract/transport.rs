@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use braid_fake_verbs::{Control, Fabric, Host, Install};
+use braid_fake_verbs::{Control, Device, Fabric, Host, Install};
 use braid_host::log::{self, Level};
-use braid_host::{Buffer, PATIENCE, RecvComm, SendComm, Version};
+use braid_host::{Buffer, PATIENCE, RecvComm, Region, SendComm, Version};
 use braid_rig::lab::network::ip;
 use braid_suites::cases::peers::{invite, meet};
 use braid_suites::cases::{assert_names, braid, failure, load, stays_pending};
@@ -12,7 +12,7 @@ use braid_suites::traffic::{self, Flow, Plan, Sender};
 use braid_suites::{Child, Process};
 
 use crate::interfaces::{add_interface, bring_up};
-use crate::{fake_host, over_fake_verbs, process, tcp};
+use crate::{fake_host, process, tcp};
 
 /// Ways to have no RDMA, each with the word that its message must hold.
 fn without_rdma(check: impl Fn(Process, String)) {
@@ -92,7 +92,7 @@ fn giving_up(process: Process) -> Process {
 }
 
 /// The peer of [`both_ends_give_up`], up to the point where all its receives are posted.
-fn post_receives(recv: &mut RecvComm) -> impl Sized + use<> {
+fn post_receives(recv: &mut RecvComm) -> Region {
     let region = recv.register(&Buffer::host(1 << 20).unwrap()).unwrap();
     let mut requests = [(); 8].map(|()| recv.post(&[(region.all(), 0)]).unwrap());
     stays_pending(Duration::from_millis(50), || recv.test(&mut requests[0]));
@@ -149,17 +149,17 @@ fn f20_tcp_gives_up_on_a_peer_whose_packets_vanish() {
 
 #[test]
 fn f20_fake_verbs_gives_up_when_every_path_is_cut() {
-    over_fake_verbs(|route, _| {
-        giving_up(Process::new()).run(route, |route, _| {
-            let mut peer = Process::new().spawn(route.far, |device, parent| {
-                let (_send, mut recv) = meet(parent, &braid(), device);
-                let _region = post_receives(&mut recv);
-                parent.sync();
-                parent.recv::<()>();
-            });
-            both_ends_give_up(invite(&mut peer, &braid(), route.near), &mut peer, |_| {
-                Control::attach().cut("*")
-            });
+    let host = |name, address| Host::new(name, [Device::roce("mlx5_0", address)]);
+    let fabric = Fabric::new([host("a", "192.0.2.10"), host("b", "192.0.2.11")]);
+    let process = giving_up(process()).envs(fabric.env("a")).env("BRAID_TRANSPORT", "rdma");
+    process.run(fabric.env("b"), |other_host, _| {
+        let mut peer = Process::new().envs(other_host).spawn((), |(), parent| {
+            let (_send, mut recv) = meet(parent, &braid(), 0);
+            let _region = post_receives(&mut recv);
+            parent.sync();
+            parent.recv::<()>();
         });
+        both_ends_give_up(invite(&mut peer, &braid(), 0), &mut peer, |_| Control::attach().cut("*"));
     });
+    fabric.assert_no_violations();
 }

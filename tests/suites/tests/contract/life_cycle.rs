@@ -63,8 +63,9 @@ fn cycle(route: Route) {
 
 pub fn f24_nothing_grows_over_500_cycles_of_load_use_and_unload(route: Route) {
     const CYCLES: usize = 500;
-    // With one arena, a thread's first allocation does not map a new one at a time of its own choosing.
-    Process::new().env("MALLOC_ARENA_MAX", "1").run(route, |route, _| {
+    // A new arena would look like a leaked mapping, and a chunk in a thread's cache counts as in use.
+    let tunables = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0";
+    Process::new().env("GLIBC_TUNABLES", tunables).run(route, |route, _| {
         log::echo(false);
         let run = |cycles| {
             for _ in 0..cycles {
@@ -74,10 +75,11 @@ pub fn f24_nothing_grows_over_500_cycles_of_load_use_and_unload(route: Route) {
             (Held::at_rest(), memory())
         };
         let ((held, [heap, mapped]), (held_after, [heap_after, mapped_after])) = (run(50), run(CYCLES));
+        println!("heap {heap} to {heap_after}, mapped {mapped} to {mapped_after}, {held_after:?}");
         assert_eq!(held_after, held);
-        // Each bound is what one leak of the smallest kind would come to in every cycle.
-        assert!(heap_after < heap + CYCLES * 32, "the heap grew from {heap} to {heap_after} bytes");
-        assert!(mapped_after < mapped + CYCLES * 4096, "mappings grew from {mapped} to {mapped_after} bytes");
+        // Each bound is half of what one leak of the smallest kind would come to in every cycle.
+        assert!(heap_after < heap + CYCLES * 16, "the heap grew from {heap} to {heap_after} bytes");
+        assert!(mapped_after < mapped + CYCLES * 2048, "mappings grew from {mapped} to {mapped_after} bytes");
     });
 }
 

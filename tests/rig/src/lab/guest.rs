@@ -156,6 +156,7 @@ impl Guest {
         Ok(format!(
             "export PATH=/run/job:{path}
             echo /run/job/modprobe > /proc/sys/kernel/modprobe
+            echo lab > /proc/sys/kernel/hostname
             (
                 (
                     set -e

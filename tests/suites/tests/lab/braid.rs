@@ -49,7 +49,7 @@ fn a_message_makes_no_system_call_but_the_providers(route: Route) {
                 while receiver.done().min(sender.done()) < until {
                     receiver.step().and(sender.step()).unwrap();
                 }
-                assert_eq!(fs::metadata(MARK).unwrap_err().kind(), io::ErrorKind::NotFound);
+                assert_eq!(fs::read_link(MARK).unwrap_err().kind(), io::ErrorKind::NotFound);
             }
         },
     );

@@ -1,0 +1,56 @@
+//! Finding verbs, and what the log says about it.
+
+use braid_fake_verbs::{Device, Fabric, Host, Install};
+
+use crate::job::{Job, assert_names, changed, only_line, plugin_error, rails, roce};
+use crate::rank::{Settings, Table};
+
+#[test]
+fn one_line_gives_the_version_transport_devices_gids_and_gpudirect_route() {
+    let fabric =
+        Fabric::new([Host::new("a", rails(2, 10).into_iter().chain([Device::infiniband("mlx5_2", 1)]))]);
+    let mut rank = Table::Braid.start(&fabric, "a", &[]);
+    let parts =
+        ["RDMA", "mlx5_0", "192.0.2.10", "mlx5_1", "198.51.100.10", "mlx5_2", "InfiniBand", "dma-buf"];
+    assert_names(&only_line(&rank.log(), env!("CARGO_PKG_VERSION")), &parts);
+    assert_eq!(rank.warnings(), [""; 0]);
+}
+
+#[test]
+fn f26_the_library_is_found_by_its_versioned_name_or_by_the_variable() {
+    for install in [Install::VersionedOnly, Install::Elsewhere] {
+        let mut job =
+            Job::working(changed(roce(), |host| (host.libibverbs, host.libmlx5) = (install, install)), &[]);
+        assert_eq!(job.a.warnings(), [""; 0]);
+    }
+}
+
+/// Without RDMA, `auto` warns with the reason and uses TCP, and `rdma` fails with the reason.
+#[track_caller]
+fn has_no_rdma(lack: fn(&mut Host), settings: Settings, reason: &[&str]) {
+    let fabric = Fabric::new([Host::new("a", rails(1, 10)).with(lack)]);
+    let mut auto = Table::Braid.start(&fabric, "a", &[settings, &[("BRAID_TRANSPORT", "auto")]].concat());
+    assert_eq!(auto.names(), ["lo"]);
+    assert_names(&only_line(&auto.warnings(), "TCP"), reason);
+    assert_names(&plugin_error(Table::Braid.spawn(&fabric, "a", settings).init(-1)), reason);
+}
+
+#[test]
+fn f26_a_missing_library_is_named() {
+    has_no_rdma(|host| host.libibverbs = Install::Absent, &[], &["libibverbs"]);
+}
+
+#[test]
+fn f26_missing_device_nodes_are_named() {
+    has_no_rdma(|host| host.device_nodes = false, &[], &["mlx5_0", "/dev/infiniband"]);
+}
+
+#[test]
+fn a_port_that_is_down_is_named() {
+    has_no_rdma(|host| host.devices[0].ports[0].up = false, &[], &["mlx5_0"]);
+}
+
+#[test]
+fn rdma_can_be_disabled() {
+    has_no_rdma(|_| {}, &[("NCCL_IB_DISABLE", "1")], &["NCCL_IB_DISABLE"]);
+}

@@ -169,9 +169,8 @@ impl Joint {
         self.with_end(|end| {
             let slot = &mut end.wires.slots[usize::from(id)];
             slot.notice = Some(Event::Refused);
-            if slot.trouble.refused(why, false) && !self.about.ends.sending {
-                end.wires.channel.send(&Message::Remark(id, why.into()));
-            }
+            slot.trouble.refused(why, false);
+            end.wires.channel.send(&Message::Remark(id, why.into()));
         });
     }
 }

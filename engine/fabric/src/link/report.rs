@@ -29,10 +29,8 @@ pub(super) struct Trouble {
 }
 
 impl Trouble {
-    /// Tells whether this is news.
-    pub fn refused(&mut self, why: &str, at_peer: bool) -> bool {
-        let refusal = Some((why.to_owned(), at_peer));
-        std::mem::replace(&mut self.refusal, refusal) != self.refusal
+    pub fn refused(&mut self, why: &str, at_peer: bool) {
+        self.refusal = Some((why.to_owned(), at_peer));
     }
 
     pub fn ended(&mut self, strand: &Strand) {
@@ -134,7 +132,12 @@ pub(super) fn explain(failure: Failure, link: &Link, wires: &mut Wires) -> (Erro
                 "BRAID_TRANSPORT=rdma forbids TCP"
             },
         ),
-        Failure::PeerEnded => peer_ended(wires.last_words.as_ref()),
+        Failure::PeerEnded => {
+            // Only one end sees a NIC's status, and the other may have given up first.
+            let saw_more = link.is_open() && wires.slots.iter().any(|slot| slot.trouble.status().is_some());
+            let ours = if saw_more { what_was_tried(link, wires) } else { String::new() };
+            format!("{}{ours}", peer_ended(wires.last_words.as_ref()))
+        }
         Failure::Fatal(id) => {
             let Some(slot) = wires.slots.get(usize::from(id)) else {
                 return (ErrorKind::System, wires.socket.failure.clone().unwrap_or_default());

@@ -135,7 +135,7 @@ impl Wires {
                     self.slots
                         .get_mut(usize::from(id))
                         .into_iter()
-                        .for_each(|slot| _ = slot.trouble.refused(&why, true));
+                        .for_each(|slot| slot.trouble.refused(&why, true));
                 }
                 Message::Piece { life, mark, offset } => self.socket.take_piece(life, mark, offset, body),
                 Message::Placed { life, count } => self.socket.take_count(life, count),

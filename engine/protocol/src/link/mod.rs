@@ -346,7 +346,12 @@ impl Link {
                     }
                     Err(failure) => return self.fail(failure, wire),
                 },
-                event => self.handle_event(id, event, traffic, wire),
+                event => {
+                    self.handle_event(id, event, traffic, wire);
+                    if self.failure.is_some() {
+                        return;
+                    }
+                }
             }
         }
     }

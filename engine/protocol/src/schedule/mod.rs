@@ -69,7 +69,7 @@ impl Scheduler {
 
     fn regroup(&mut self) {
         let runs = |strand: &&StrandId| {
-            self.bond_of[usize::from(**strand)].is_none_or(|bond| self.bonds[bond].active().contains(strand))
+            self.bond_of[usize::from(**strand)].is_none_or(|bond| self.bonds[bond].is_active(**strand))
         };
         self.carriers.clear();
         self.carriers.extend(self.offered.iter().filter(runs));
@@ -116,15 +116,12 @@ impl Scheduler {
         let now = wire.now();
         self.paces[usize::from(strand)].sample(bytes, now);
         let Some(bond) = self.bond_of[usize::from(strand)].map(|bond| &mut self.bonds[bond]) else { return };
-        let queued =
-            |strands: &[StrandId]| strands.iter().map(|&it| self.paces[usize::from(it)].queued).sum::<u64>();
-        let (active, all) = (queued(bond.active()), queued(bond.strands()));
-        let counts = bond.active().contains(&strand);
-        let Some(step) =
-            bond.acked(now, bytes, active, if counts { all - active } else { all - active + bytes })
-        else {
-            return;
-        };
+        let (mut active, mut resting) = (0, if bond.is_active(strand) { 0 } else { bytes });
+        for &other in bond.strands() {
+            *(if bond.is_active(other) { &mut active } else { &mut resting }) +=
+                self.paces[usize::from(other)].queued;
+        }
+        let Some(step) = bond.acked(now, bytes, active, resting) else { return };
         // What was measured under another grouping would starve a strand of the work that could correct it.
         let model = self.paces[usize::from(bond.strands()[0])].clone();
         for &other in bond.strands() {

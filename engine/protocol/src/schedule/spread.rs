@@ -113,12 +113,12 @@ impl Spread {
         &self.order
     }
 
-    /// The strands that should carry traffic now.
-    pub fn active(&self) -> &[StrandId] {
+    /// Whether a strand should carry traffic now.
+    pub fn is_active(&self, strand: StrandId) -> bool {
         match self.phase {
-            Phase::Prove { count, .. } => &self.order[..count],
-            Phase::Redraw { count, .. } => &self.order[..count - 1],
-            Phase::Glance | Phase::Rest { .. } => &self.order,
+            Phase::Prove { count, .. } => self.order[..count].contains(&strand),
+            Phase::Redraw { count, .. } => self.order[count - 1] != strand,
+            Phase::Glance | Phase::Rest { .. } => true,
         }
     }
 

@@ -56,7 +56,7 @@ fn run(job: &Job) -> Result<()> {
     for (rank, log) in outcome.logs.iter().enumerate() {
         let messages = log.lines().filter_map(|line| Some(line.split_once("NCCL INFO ")?.1));
         for message in
-            messages.filter(|text| text.starts_with("NET/Braid") || text.starts_with("Using network"))
+            messages.filter(|text| text.starts_with("Braid: ") || text.starts_with("Using network"))
         {
             println!("  rank {rank}: {message}");
         }

@@ -12,7 +12,7 @@ fn job(nodes: usize, ranks_per_node: usize) -> Job {
 fn passes(job: &Job) -> Outcome {
     let outcome = job.run().unwrap();
     outcome.assert_all_logged("Using network Braid").assert_all_logged("via NET/Braid/");
-    outcome.assert_none_logged("NCCL WARN").assert_none_logged("GDRDMA");
+    outcome.assert_all_logged("transport TCP").assert_none_logged("NCCL WARN").assert_none_logged("GDRDMA");
     outcome
 }
 
@@ -42,8 +42,11 @@ fn nccl_2_31_moves_every_byte_on_every_shape() {
 
 #[test]
 fn nccl_can_bootstrap_through_the_plugin() {
-    passes(&job(3, 1).env("NCCL_OOB_NET_ENABLE", "1"))
-        .assert_all_logged("NCCL_OOB_NET_ENABLE set by environment to 1");
+    let settings = [("NCCL_OOB_NET_ENABLE", "1"), ("NCCL_DEBUG_SUBSYS", "INIT,NET,BOOTSTRAP")];
+    let outcome = passes(&job(3, 1).envs(settings));
+    // NCCL's own sockets are logged as an address, and a plugin's device as a name and a port.
+    let on_plugin = outcome.lines_with("Bootstrap: Using lo:").filter(|line| !line.contains('<'));
+    assert_eq!(on_plugin.count(), 3, "{outcome}");
 }
 
 #[test]

@@ -34,10 +34,14 @@ fn libraries() -> Result<[PathBuf; 2]> {
 pub fn run(rows: &[&str]) -> Result<()> {
     packages::ensure_programs(&[("valgrind", "valgrind")])?;
     let (libraries, this) = (libraries()?, env::current_exe()?);
-    let folder = tempfile::tempdir()?;
-    let mut command = callgrind::command(folder.path());
+    let folder = build::target_folder().join("bench").join(GROUP);
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    let mut command = callgrind::command(&folder);
     command.arg(&this).args(super::inside_arguments(GROUP, rows)).env("BRAID_TRANSPORT", "rdma");
-    print!("{}", Guest::new().share(folder.path()).output(&command)?);
+    print!("{}", Guest::new().share(&folder).output(&command)?);
 
     println!(
         "{:12}{:10}{:>8}{:>14}{:>20}{:>14}",
@@ -45,7 +49,7 @@ pub fn run(rows: &[&str]) -> Result<()> {
     );
     for (index, row) in rows.iter().enumerate() {
         let cost = |table: usize| -> Result<[f64; 2]> {
-            let mut by_file = callgrind::read_part(folder.path(), 2 * index + table)?;
+            let mut by_file = callgrind::read_part(&folder, 2 * index + table)?;
             by_file.remove(&this);
             let own = by_file.remove(&fs::canonicalize(&libraries[table])?).unwrap_or(0);
             ensure!(own > 0, "callgrind counted nothing in {}", libraries[table].display());
@@ -57,6 +61,7 @@ pub fn run(rows: &[&str]) -> Result<()> {
             println!("{row:12}{table:10}{total:8.0}{own:14.0}{others:20.0}{ratio:14.2}");
         }
     }
+    println!("\nFor callgrind_annotate, these lines are part.1, part.2, ... in {}", folder.display());
     Ok(())
 }
 
@@ -152,8 +157,10 @@ fn messages(context: &Context, rail: &network::Rail) -> Result<()> {
             settle(rail)?;
             sends.post(counted, |offset| send.isend(from.slice(offset, SIZE), 0))?;
             settle(rail)?;
-            receives.test(counted, &mut recv)?;
+            // A table may hold sends back until one is tested, to ring one doorbell for them.
             sends.test(counted, &mut send)?;
+            settle(rail)?;
+            receives.test(counted, &mut recv)?;
         }
         target.check(0, target.len(), first as u64)?;
         in_vain += if counted { sends.in_vain + receives.in_vain } else { 0 };

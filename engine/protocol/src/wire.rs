@@ -96,6 +96,6 @@ pub enum Note {
     Resumed { strand: StrandId, pause: Nanos },
     /// A lost strand carries traffic again.
     Back { strand: StrandId, absence: Nanos },
-    /// The strands of a bond were measured. `gain` is their rate over one strand's, in percent.
-    Spread { strand: StrandId, strands: usize, gain: u32, draws: u32 },
+    /// The strands of this one's bond were redrawn. They are `apart` if each now has a member to itself.
+    Spread { strand: StrandId, apart: bool, draws: u32 },
 }

@@ -237,9 +237,11 @@ pub(super) fn tell_notes(link: &Link, wires: &mut Wires) {
                 wires.slots[usize::from(strand)].trouble = Trouble { has_worked: true, ..Trouble::default() };
                 format!("{ends} has path {} back, after {}", name(strand), time(absence))
             }
-            Note::Spread { strand, strands, gain, draws } => {
+            Note::Spread { strand, apart, draws } => {
+                let outcome =
+                    if apart { "each has a member to itself" } else { "some add little to the rate" };
                 log::debug!(
-                    "{ends}: {strands} strands like {} give {gain}% of one's rate, after {draws} redraws",
+                    "{ends}: the bond's strands on {} were redrawn {draws} times; {outcome}",
                     name(strand)
                 );
                 continue;

@@ -128,10 +128,11 @@ impl Scheduler {
             self.paces[usize::from(other)].assume(&model);
         }
         match step {
-            Step::Regroup => {}
+            // A check that finds nothing to change is no news.
+            Step::Regroup | Step::Settled { draws: 0, .. } => {}
             Step::Redraw(strand) => self.redraws.push(strand),
-            Step::Settled { gain, draws } => {
-                wire.note(Note::Spread { strand, strands: bond.strands().len(), gain, draws });
+            Step::Settled { apart, draws } => {
+                wire.note(Note::Spread { strand, apart, draws });
             }
         }
         self.regroup();

@@ -1,23 +1,29 @@
 //! Finds out from measured rates whether a bond's strands share a member, and draws them anew until none do.
 //!
-//! No end can see the switch's hash. So the link's own traffic runs on one strand, then on one more at a time. A
-//! strand that adds most of a lone strand's rate has a member to itself at both ends; any other is redrawn.
+//! No end can see the switch's hash. So the link's own traffic runs without a strand, and then with it. If it adds
+//! about as much as each of the others gives, it has a member to itself at both ends; if not, it is redrawn. Other
+//! links on the bond blur this, so a doubtful result is measured again, and a settled one is checked now and then.
 
-use crate::{MILLISECOND, Nanos, SECOND, StrandId};
+use crate::{MILLISECOND, Nanos, StrandId};
 
 /// Less in flight than this cannot show a bond's limit.
 const DEEP_QUEUE: u64 = 64 << 10;
-/// A measurement skips this many acknowledgements, and then takes at least so many, and so long.
+/// A window skips this many acknowledgements after a change, and then takes at least so many, and so long.
 const SETTLING_ACKS: u32 = 4;
 const WINDOW_ACKS: u32 = 16;
 const WINDOW: Nanos = MILLISECOND;
-/// The part of a lone strand's rate that one more must add.
-const GAIN: f32 = 0.6;
-/// A rate this far from the settled one, so many windows running, calls for a new look.
-const DRIFT: f32 = 0.3;
-const DRIFT_WINDOWS: u32 = 3;
-const FIRST_REST: Nanos = 2 * SECOND;
-const LONGEST_REST: Nanos = 600 * SECOND;
+/// A gain is what a strand adds, as a part of what each of the others gives. Between these it is beyond doubt.
+const FULL_GAIN: std::ops::Range<f32> = 0.8..1.25;
+/// Less than this is no gain at all.
+const NO_GAIN: f32 = 0.2;
+/// A doubtful gain is measured this many times, and passes if the mean is this much.
+const OPINIONS: u8 = 3;
+const ENOUGH_GAIN: f32 = 0.72;
+/// Rests are counted in windows, so that checking costs a fixed part of the traffic. They double from the first
+/// to the longest. A search that found nothing is not repeated for far longer.
+const FIRST_REST: u32 = 64;
+const LONGEST_REST: u32 = 256;
+const LONGEST_FUTILE_REST: u32 = 1 << 20;
 
 /// What a measurement calls for.
 #[derive(Debug, PartialEq)]
@@ -25,31 +31,23 @@ pub(crate) enum Step {
     /// Other strands should carry the traffic.
     Regroup,
     Redraw(StrandId),
+    /// A search has ended, with or without a member for every strand.
     Settled {
-        gain: u32,
+        apart: bool,
         draws: u32,
     },
 }
 
-#[derive(Clone, Copy, Debug)]
+/// The strands before `Spread::candidate` are known to be apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
-    /// All strands run; the nominal speed may show at once that they are apart.
-    Glance,
-    /// The first `count` run. All but the last are known to be apart, and gave `base`.
-    Prove {
-        count: usize,
-        base: f32,
-    },
-    /// Waits for the last of `count` to be drawn anew.
-    Redraw {
-        count: usize,
-        base: f32,
-    },
-    Rest {
-        rate: f32,
-        since: Nanos,
-        drifting: u32,
-    },
+    /// All run, for this many more windows.
+    Rest(u32),
+    /// Only those before the candidate run.
+    Without,
+    With,
+    /// Waits for the candidate to be drawn anew.
+    Redraw,
 }
 
 #[derive(Default, Debug)]
@@ -60,6 +58,21 @@ struct Meter {
     nanos: Nanos,
 }
 
+/// One search, from the second strand to the last.
+#[derive(Default, Debug)]
+struct Search {
+    /// The rate without the candidate.
+    base: f32,
+    /// The gains measured for the candidate's present draw.
+    gains: f32,
+    opinions: u8,
+    /// The candidate's draws, and the best gain of any.
+    draws: u32,
+    best: f32,
+    all_draws: u32,
+    futile: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Spread {
     /// The bond's live strands.
@@ -67,45 +80,38 @@ pub(crate) struct Spread {
     /// One member's nominal speed in bytes per nanosecond, or zero.
     nominal: f32,
     phase: Phase,
+    candidate: usize,
     meter: Meter,
-    solo: f32,
-    best: f32,
-    draws: u32,
-    /// Whether a poor result gets measured again before a strand that once passed is redrawn.
-    second_chance: bool,
-    rest: Nanos,
+    search: Search,
+    /// The length of the last rest; zero before the first.
+    rest: u32,
 }
 
 impl Spread {
     pub fn new(member_mbps: u32) -> Self {
-        Self {
-            order: Vec::new(),
-            nominal: member_mbps as f32 / 8_000.0,
-            phase: Phase::Glance,
-            meter: Meter::default(),
-            solo: 0.0,
-            best: 0.0,
-            draws: 0,
-            second_chance: false,
-            rest: FIRST_REST / 4,
-        }
+        let (nominal, meter, search) = (member_mbps as f32 / 8_000.0, Meter::default(), Search::default());
+        Self { order: Vec::new(), nominal, phase: Phase::Rest(0), candidate: 1, meter, search, rest: 0 }
     }
 
     /// Hears which of the bond's strands are live.
     pub fn set_live(&mut self, live: &[StrandId]) {
-        if let Phase::Redraw { count, base } = self.phase {
+        if self.phase == Phase::Redraw {
             if live == self.order {
-                return self.enter(Phase::Prove { count, base });
+                // Others come and go on the bond, so an old base is measured again.
+                return self.enter(if self.search.draws.is_multiple_of(4) {
+                    Phase::Without
+                } else {
+                    Phase::With
+                });
             }
-            let awaited = self.order[count - 1];
-            if self.order.iter().all(|strand| *strand == awaited || live.contains(strand)) {
+            if self.order.iter().all(|strand| *strand == self.order[self.candidate] || live.contains(strand))
+            {
                 return;
             }
         }
         if live != self.order {
-            self.order = live.to_vec();
-            self.draws = 0;
-            self.enter(Phase::Glance);
+            (self.order, self.rest) = (live.to_vec(), 0);
+            self.enter(Phase::Rest(0));
         }
     }
 
@@ -116,9 +122,10 @@ impl Spread {
     /// Whether a strand should carry traffic now.
     pub fn is_active(&self, strand: StrandId) -> bool {
         match self.phase {
-            Phase::Prove { count, .. } => self.order[..count].contains(&strand),
-            Phase::Redraw { count, .. } => self.order[count - 1] != strand,
-            Phase::Glance | Phase::Rest { .. } => true,
+            Phase::Rest(_) => true,
+            Phase::Without => self.order[..self.candidate].contains(&strand),
+            Phase::With => self.order[..=self.candidate].contains(&strand),
+            Phase::Redraw => self.order[self.candidate] != strand,
         }
     }
 
@@ -146,66 +153,68 @@ impl Spread {
         }
         let rate = meter.bytes as f32 / meter.nanos as f32;
         *meter = Meter { last: meter.last, acks: SETTLING_ACKS, ..Meter::default() };
-        self.judge(rate, now)
-    }
-
-    fn judge(&mut self, rate: f32, now: Nanos) -> Option<Step> {
-        let strands = self.order.len();
         match self.phase {
-            Phase::Glance if self.nominal > 0.0 && rate > self.nominal * (strands as f32 - 1.0 + GAIN) => {
-                self.solo = self.nominal;
-                Some(self.settle(rate, now))
+            Phase::Rest(windows) => self.rest_or_search(windows, rate),
+            Phase::Without => {
+                self.search.base = rate;
+                self.regroup(Phase::With)
             }
-            Phase::Glance => self.prove(1, 0.0),
-            Phase::Prove { count: 1, .. } => {
-                self.solo = rate;
-                self.prove(2, rate)
-            }
-            Phase::Prove { count, base } => {
-                // Where something else caps the gain, later draws pass once they match the best so far.
-                let limit = u32::try_from(6 * strands * strands).unwrap_or(u32::MAX);
-                let as_good_as_any = self.draws >= limit / 3 && rate >= 0.95 * self.best;
-                self.best = self.best.max(rate);
-                if rate >= base + GAIN * self.solo || as_good_as_any || self.draws >= limit {
-                    return if count == strands {
-                        Some(self.settle(rate, now))
-                    } else {
-                        self.prove(count + 1, rate)
-                    };
-                }
-                if std::mem::take(&mut self.second_chance) {
-                    return None;
-                }
-                self.draws += 1;
-                self.enter(Phase::Redraw { count, base });
-                Some(Step::Redraw(self.order[count - 1]))
-            }
-            Phase::Redraw { .. } => None,
-            Phase::Rest { rate: settled, since, drifting } => {
-                let drifting = if (rate - settled).abs() > DRIFT * settled { drifting + 1 } else { 0 };
-                let rested = now.saturating_sub(since);
-                self.phase = Phase::Rest { rate: settled, since, drifting };
-                if rested >= self.rest || (drifting >= DRIFT_WINDOWS && rested >= self.rest / 8) {
-                    self.draws = 0;
-                    self.second_chance = true;
-                    self.enter(Phase::Glance);
-                }
-                None
-            }
+            Phase::With => self.judge(rate),
+            Phase::Redraw => None,
         }
     }
 
-    fn prove(&mut self, count: usize, base: f32) -> Option<Step> {
-        self.best = 0.0;
-        self.enter(Phase::Prove { count, base });
-        Some(Step::Regroup)
+    fn rest_or_search(&mut self, windows: u32, rate: f32) -> Option<Step> {
+        // More than all but one member could carry needs no further proof.
+        let proven = self.nominal > 0.0 && rate > self.nominal * (self.order.len() as f32 - 0.5);
+        if proven || windows > 0 {
+            self.phase = Phase::Rest(if proven { windows.clamp(4, FIRST_REST) } else { windows - 1 });
+            return None;
+        }
+        (self.candidate, self.search) = (1, Search::default());
+        self.regroup(Phase::Without)
     }
 
-    #[allow(clippy::cast_possible_truncation, reason = "a percentage, for the log")]
-    fn settle(&mut self, rate: f32, now: Nanos) -> Step {
-        self.rest = (self.rest * 4).min(LONGEST_REST);
-        self.enter(Phase::Rest { rate, since: now, drifting: 0 });
-        Step::Settled { gain: (100.0 * rate / self.solo) as u32, draws: self.draws }
+    fn judge(&mut self, rate: f32) -> Option<Step> {
+        let search = &mut self.search;
+        let gain = (rate / search.base - 1.0) * self.candidate as f32;
+        search.gains += gain.clamp(0.0, 1.1);
+        search.opinions += 1;
+        let mean = search.gains / f32::from(search.opinions);
+        // A strand that passed before is not redrawn on one poor window.
+        let on_trust = self.rest > 0 && search.draws == 0;
+        let is_clear = search.opinions == 1 && (FULL_GAIN.contains(&gain) || (gain < NO_GAIN && !on_trust));
+        if !is_clear && search.opinions < OPINIONS {
+            return self.regroup(Phase::Without);
+        }
+        // Where something else caps the gain, later draws pass once they match the best so far.
+        let limit = u32::try_from(6 * self.order.len().pow(2)).unwrap_or(u32::MAX);
+        let as_good_as_any = search.draws >= limit / 2 && mean >= NO_GAIN.max(0.95 * search.best);
+        (search.gains, search.opinions, search.best) = (0.0, 0, search.best.max(mean));
+        if mean < ENOUGH_GAIN && !as_good_as_any && search.draws < limit {
+            search.draws += 1;
+            search.all_draws += 1;
+            self.enter(Phase::Redraw);
+            return Some(Step::Redraw(self.order[self.candidate]));
+        }
+        search.futile |= mean < ENOUGH_GAIN;
+        (search.base, search.draws, search.best) = (rate, 0, 0.0);
+        if self.candidate + 1 < self.order.len() {
+            self.candidate += 1;
+            return self.regroup(Phase::With);
+        }
+        let step = Step::Settled { apart: !search.futile, draws: search.all_draws };
+        self.rest = match search.futile {
+            true => (self.rest * 4).clamp(LONGEST_REST, LONGEST_FUTILE_REST),
+            false => (self.rest * 2).clamp(FIRST_REST, LONGEST_REST),
+        };
+        self.enter(Phase::Rest(self.rest));
+        Some(step)
+    }
+
+    fn regroup(&mut self, phase: Phase) -> Option<Step> {
+        self.enter(phase);
+        Some(Step::Regroup)
     }
 
     fn enter(&mut self, phase: Phase) {

@@ -1,0 +1,132 @@
+//! The two programs on a link. They call as NCCL does, and reuse each buffer at once.
+
+use std::collections::VecDeque;
+
+use braid_protocol::link::Failure;
+use braid_protocol::net::{Buffer, BufferId, Receiver, Sender};
+use fastrand::Rng;
+
+use crate::memory::Memory;
+use crate::wire::SimulatedWire;
+
+/// What a link is to carry. A message's number is its group's times 8, plus its place there, which is its tag.
+#[derive(Clone)]
+pub struct Workload {
+    pub groups: u64,
+    pub widest_group: usize,
+    /// A message's size is drawn from these.
+    pub sizes: Vec<u32>,
+    /// Groups in flight.
+    pub depth: usize,
+}
+
+impl Workload {
+    pub fn of(groups: u64, size: u32) -> Self {
+        Self { groups, widest_group: 1, sizes: vec![size], depth: 8 }
+    }
+
+    fn group(&self, number: u64) -> Vec<(u64, u32)> {
+        let mut random = Rng::with_seed(number);
+        let width = random.usize(1..=self.widest_group) as u64;
+        (0..width).map(|index| (number * 8 + index, self.sizes[random.usize(..self.sizes.len())])).collect()
+    }
+}
+
+fn buffer(address: u64, len: u32, message: u64) -> Buffer {
+    Buffer { address, len, tag: (message % 8) as i32, region: 0 }
+}
+
+pub struct Sending {
+    pub end: Sender,
+    pub wire: SimulatedWire,
+    pub next_group: u64,
+    /// What is left of the last group, in a shuffled order.
+    pub unsent: Vec<(u64, u32)>,
+    pub flying: VecDeque<(BufferId, u64)>,
+}
+
+/// Lends a link's memory for a moment. The wire needs it too, so no call into the protocol may hold it.
+pub type WithMemory<'a> = &'a dyn Fn(&mut dyn FnMut(&mut Memory));
+
+impl Sending {
+    pub fn is_done(&self, workload: &Workload) -> bool {
+        self.next_group == workload.groups && self.unsent.is_empty() && self.flying.is_empty()
+    }
+
+    /// Tells whether it got anywhere.
+    pub fn step(&mut self, workload: &Workload, memory: WithMemory<'_>) -> Result<bool, Failure> {
+        let mut moved = false;
+        while let Some(&(id, address)) = self.flying.front() {
+            if !self.end.test(id, &mut self.wire)? {
+                break;
+            }
+            memory(&mut |memory| memory.release_source(address));
+            self.flying.pop_front();
+            moved = true;
+        }
+        while self.flying.len() < workload.depth * workload.widest_group {
+            if self.unsent.is_empty() && self.next_group < workload.groups {
+                self.unsent = workload.group(self.next_group);
+                Rng::with_seed(self.next_group).shuffle(&mut self.unsent);
+                self.next_group += 1;
+            }
+            let Some(&(message, len)) = self.unsent.last() else { break };
+            let mut address = 0;
+            memory(&mut |memory| address = memory.fill_source(message));
+            let Some(id) = self.end.send(buffer(address, len, message), &mut self.wire)? else {
+                memory(&mut |memory| memory.release_source(address));
+                break;
+            };
+            self.flying.push_back((id, address));
+            self.unsent.pop();
+            moved = true;
+        }
+        Ok(moved)
+    }
+}
+
+pub struct Receiving {
+    pub end: Receiver,
+    pub wire: SimulatedWire,
+    pub next_group: u64,
+    /// Each group's slot, and its buffers' addresses with the sizes that must arrive.
+    pub flying: VecDeque<(usize, Vec<(u64, u32)>)>,
+    pub bytes: u64,
+}
+
+impl Receiving {
+    pub fn is_done(&self, workload: &Workload) -> bool {
+        self.next_group == workload.groups && self.flying.is_empty()
+    }
+
+    /// Tells whether a group was completed.
+    pub fn step(&mut self, workload: &Workload, memory: WithMemory<'_>) -> Result<bool, Failure> {
+        let mut completed = false;
+        while let Some((slot, expected)) = self.flying.front() {
+            let mut sizes = vec![0; expected.len()];
+            if self.end.test(*slot, &mut sizes, &mut self.wire)?.is_none() {
+                break;
+            }
+            for (&(address, len), size) in expected.iter().zip(sizes) {
+                assert_eq!(size, len as usize);
+                memory(&mut |memory| memory.complete_target(address, len));
+                self.bytes += u64::from(len);
+            }
+            self.flying.pop_front();
+            completed = true;
+        }
+        while self.flying.len() < workload.depth && self.next_group < workload.groups {
+            let (mut buffers, mut expected) = (Vec::new(), Vec::new());
+            for (message, len) in workload.group(self.next_group) {
+                let mut address = 0;
+                memory(&mut |memory| address = memory.post_target(message));
+                buffers.push(buffer(address, len + (message % 3) as u32 * 1000, message));
+                expected.push((address, len));
+            }
+            let slot = self.end.receive(buffers.into_iter(), &mut self.wire)?;
+            self.flying.push_back((slot.expect("the ring has room for 32 groups"), expected));
+            self.next_group += 1;
+        }
+        Ok(completed)
+    }
+}

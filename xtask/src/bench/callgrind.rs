@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 /// Callgrind, writing into `folder`. Add the program and its arguments.
 pub fn command(folder: &Path) -> Command {
     let mut command = Command::new("valgrind");
-    command.args(["--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no"]);
+    command.args(["--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no", "--compress-pos=no"]);
     command.args([
         "--collect-atstart=no",
         "--toggle-collect=callgrind_counted",
@@ -51,7 +51,21 @@ fn callgrind_end_part() {
 /// The instructions of a part, counted from 0, by the file that holds their code.
 pub fn read_part(folder: &Path, part: usize) -> Result<BTreeMap<PathBuf, u64>> {
     let path = folder.join(format!("part.{}", part + 1));
-    parse(&fs::read_to_string(&path).with_context(|| format!("callgrind wrote no {}", path.display()))?)
+    let profile =
+        fs::read_to_string(&path).with_context(|| format!("callgrind wrote no {}", path.display()))?;
+    fs::write(&path, without_open_calls(&profile))?;
+    parse(&profile)
+}
+
+/// A call that began in an earlier part is listed as made 0 times, and `callgrind_annotate` then charges
+/// all that is under it to the caller.
+fn without_open_calls(profile: &str) -> String {
+    let mut follows_open_call = false;
+    let keep = |line: &&str| {
+        let is_open_call = line.starts_with("calls=0 ");
+        !std::mem::replace(&mut follows_open_call, is_open_call) && !is_open_call
+    };
+    profile.split_inclusive('\n').filter(keep).collect()
 }
 
 fn parse(profile: &str) -> Result<BTreeMap<PathBuf, u64>> {

@@ -31,7 +31,8 @@ pub struct Host {
     /// One of [`PEER_MEMORY_MODULES`].
     pub peer_memory: Option<&'static str>,
     pub dma_buf: bool,
-    /// Writes to device memory stay invisible until a read of it through the same NIC follows them.
+    /// Writes to device memory stay invisible until a read of it through the same NIC follows them. Once
+    /// that NIC has died or lost its port, a read through any other does.
     pub needs_flush: bool,
     /// Without them sysfs shows the devices, but verbs lists none.
     pub device_nodes: bool,
@@ -156,6 +157,8 @@ pub struct Port {
     pub grh_required: bool,
     /// If empty, it is named after the device and port.
     pub netdev: String,
+    /// The addresses belong to a VLAN of this number over `netdev`.
+    pub vlan: Option<u16>,
     /// The host-wide override that sysfs shows.
     pub traffic_class: Option<u8>,
     pub bond: Option<Bond>,
@@ -182,6 +185,7 @@ impl Port {
             pkeys: vec![0xffff],
             grh_required: false,
             netdev: String::new(),
+            vlan: None,
             traffic_class: None,
             bond: None,
         }

@@ -95,6 +95,11 @@ impl Tree {
         let at = format!("class/infiniband/{device}/ports/{number}");
         self.file(&format!("{at}/state"), if port.is_active() { "4: ACTIVE" } else { "1: DOWN" })?;
         self.file(&format!("{at}/link_layer"), if port.ethernet { "Ethernet" } else { "InfiniBand" })?;
+        let interface = port.vlan.map_or(port.netdev.clone(), |vlan| format!("{}.{vlan}", port.netdev));
+        if port.vlan.is_some() {
+            let lower = &port.netdev;
+            self.link(&format!("class/net/{interface}/lower_{lower}"), &format!("class/net/{lower}"))?;
+        }
         for index in 0..port.table_len() {
             // An empty file stands for one whose reading fails.
             let kind = match port.gid(index).kind {
@@ -103,7 +108,7 @@ impl Tree {
                 GidKind::Unreadable => "",
             };
             let netdev =
-                if port.ethernet && !kind.is_empty() { format!("{}\n", port.netdev) } else { String::new() };
+                if port.ethernet && !kind.is_empty() { format!("{interface}\n") } else { String::new() };
             self.raw_file(&format!("{at}/gid_attrs/types/{index}"), kind)?;
             self.raw_file(&format!("{at}/gid_attrs/ndevs/{index}"), &netdev)?;
         }

@@ -95,6 +95,7 @@ impl World {
             Command::DeviceFatal => {
                 for nic in place.nics {
                     self.nics[nic].dead = true;
+                    self.strand_writes(nic);
                     self.raise_on_device(nic, IBV_EVENT_DEVICE_FATAL, 0);
                 }
             }
@@ -125,6 +126,9 @@ impl World {
             _ if speed(&old) != speed(new) => IBV_EVENT_DEVICE_SPEED_CHANGE,
             _ => return Ok(()),
         };
+        if event == IBV_EVENT_PORT_ERR {
+            self.strand_writes(nic);
+        }
         // A change of speed is the device's event, and names no port.
         self.raise_on_device(nic, event, if event == IBV_EVENT_DEVICE_SPEED_CHANGE { 0 } else { number });
         Ok(())

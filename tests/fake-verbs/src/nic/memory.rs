@@ -24,6 +24,8 @@ pub struct Region {
 pub struct Unflushed {
     at: Span,
     bytes: Vec<u8>,
+    /// Its NIC has stopped since. It is past the NIC, so a read through any other pushes it home.
+    stranded: bool,
 }
 
 /// Bytes that a key was found to cover.
@@ -180,7 +182,7 @@ impl World {
     pub fn store(&mut self, at: Span, bytes: &[u8]) -> Result<(), i32> {
         let Region { nic, ref record, .. } = self.regions[&at.region];
         if record.alive && record.device_memory && self.host_of(nic).needs_flush {
-            self.nics[nic].unflushed.push(Unflushed { at, bytes: bytes.to_vec() });
+            self.nics[nic].unflushed.push(Unflushed { at, bytes: bytes.to_vec(), stranded: false });
             return Ok(());
         }
         self.store_now(at, bytes)
@@ -203,10 +205,18 @@ impl World {
     pub fn flush_behind(&mut self, read: Span) {
         let Region { nic, process, ref record, .. } = self.regions[&read.region];
         if record.device_memory {
-            let ahead = |write: &mut Unflushed| self.regions[&write.at.region].process == process;
-            for write in self.nics[nic].unflushed.extract_if(.., ahead) {
-                let _ = process.write_bytes(write.at.address, &write.bytes);
+            for writer in (0..self.nics.len()).filter(|&other| other != nic).chain([nic]) {
+                let ahead = |write: &mut Unflushed| {
+                    (writer == nic || write.stranded) && self.regions[&write.at.region].process == process
+                };
+                for write in self.nics[writer].unflushed.extract_if(.., ahead) {
+                    let _ = process.write_bytes(write.at.address, &write.bytes);
+                }
             }
         }
+    }
+
+    pub fn strand_writes(&mut self, nic: usize) {
+        self.nics[nic].unflushed.iter_mut().for_each(|write| write.stranded = true);
     }
 }

@@ -29,6 +29,14 @@ fn record(call: impl Into<String>) {
     CALLS.lock().insert(call.into());
 }
 
+/// The call that `SIM_STALL` names never returns, like one behind a `cudaFree` that waits for a kernel.
+fn first_call(name: &str) {
+    record(name);
+    if std::env::var("SIM_STALL").is_ok_and(|stalled| stalled == name) {
+        std::thread::sleep(Duration::MAX);
+    }
+}
+
 /// Waits politely: there may be few cores, and NCCL's proxy threads spin too.
 fn wait_until(mut done: impl FnMut() -> bool) {
     let mut tries = 0_u64;

@@ -33,7 +33,7 @@ macro_rules! calls {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name $parameters -> std::ffi::c_int {
             static FIRST: std::sync::Once = std::sync::Once::new();
-            FIRST.call_once(|| crate::record(stringify!($name)));
+            FIRST.call_once(|| crate::first_call(stringify!($name)));
             super::status(|| {
                 $body;
                 Ok(())

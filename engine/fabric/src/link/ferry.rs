@@ -57,6 +57,18 @@ impl Registry {
         self.ferry = ferry;
         outcome
     }
+
+    /// Pushes home what a port wrote to the GPU, if it can. Otherwise the next flush by any port must do.
+    pub fn flush_through(&mut self, port: usize, about: &About) {
+        let mut ferry = std::mem::take(&mut self.ferry);
+        if let Some((entry, address)) = self.any_device_memory()
+            && let Err(why) =
+                ferry.by_nic(port, entry, &Trip { region: 0, address, cargo: Cargo::Fetch(1) }, about)
+        {
+            log::debug!("{} cannot flush device memory: {why}", about.ports()[port]);
+        }
+        self.ferry = ferry;
+    }
 }
 
 impl Ferry {
@@ -79,7 +91,7 @@ impl Ferry {
 
     fn by_nic(&mut self, port: usize, entry: &mut Entry, trip: &Trip, about: &About) -> CudaReply {
         let mut loopback = match self.loopback.take() {
-            Some((on, loopback)) if on == port => loopback,
+            Some((on, loopback)) if on == port && !loopback.is_stale() => loopback,
             _ => Loopback::new(
                 &about.ports()[port],
                 BOUNCE_BYTES as usize,

@@ -74,7 +74,9 @@ impl Flusher {
 
     pub fn start(&mut self, buffer: Buffer, wires: &mut Wires) -> u64 {
         // With no arrival to go by, any port may have written the buffer.
-        let strands = self.recent.take().unwrap_or(self.ever);
+        let arrived_by = self.recent.take().unwrap_or(self.ever);
+        // A fenced strand may have written part of a piece. That must land before its buffer is used again.
+        let strands = arrived_by | std::mem::take(&mut wires.fenced);
         let number = self.done + self.pending.len() as u64;
         let mut flush = Flush { buffer, reads: [0; KEYS], detours: 0 };
         for place in (0..KEYS).filter(|&place| self.strands_at[place] & strands != 0) {

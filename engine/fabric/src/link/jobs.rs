@@ -92,9 +92,11 @@ impl Joint {
                     }
                     !end.flusher.has_loopback(place)
                 });
-                port.filter(|_| needs_loopback == Some(true))
-                    .into_iter()
-                    .for_each(|port| self.give_loopback(place, port));
+                // A port that is down has been told of already, and gets its loopback from a flush after its return.
+                let is_up = |port: usize| about.ports()[port].address(&about.shared.settings).is_ok();
+                if let Some(port) = port.filter(|&port| needs_loopback == Some(true) && is_up(port)) {
+                    self.give_loopback(place, port);
+                }
             }
         }
     }

@@ -49,6 +49,11 @@ impl About {
         self.ends.theirs.ports[path.port(self.end.other())].gid
     }
 
+    /// Whether this end flushes what arrives in device memory.
+    fn flushes(&self) -> bool {
+        self.end == End::Receiver && !self.shared.settings.flush_disable
+    }
+
     /// The class of what this end sends.
     fn class(&self) -> Class {
         let for_offers = self.shared.settings.offer_traffic_class.filter(|_| self.end == End::Receiver);
@@ -133,8 +138,7 @@ impl Receiver {
         let about = &self.0.about;
         let on_device =
             |it: &&Receive<'_, Region>| !it.buffer.is_empty() && it.region.is_some_and(Region::is_device);
-        let Some(last) = group.iter().rfind(on_device).filter(|_| !about.shared.settings.flush_disable)
-        else {
+        let Some(last) = group.iter().rfind(on_device).filter(|_| about.flushes()) else {
             return Ok(None);
         };
         let buffer = describe(last.buffer, 0, last.region);

@@ -125,6 +125,13 @@ impl Registry {
     pub fn entry(&mut self, region: u32) -> Option<&mut Entry> {
         self.entries.get_mut((region as usize).checked_sub(1)?)?.as_mut()
     }
+
+    /// A region of device memory, and its address.
+    pub fn any_device_memory(&mut self) -> Option<(&mut Entry, u64)> {
+        let entry = self.entries.iter_mut().flatten().find(|entry| entry.kind == MemoryKind::Device)?;
+        let address = entry.address as u64;
+        Some((entry, address))
+    }
 }
 
 impl Joint {
@@ -135,6 +142,10 @@ impl Joint {
             || self.about.plan.members(self.about.end).any(|member| member == port)
         {
             return Ok(());
+        }
+        // Flushes reach only the standby that holds the spare key, and NCCL may not have asked for the last one's.
+        if let Some(last) = registry.standby.filter(|_| self.about.flushes()) {
+            registry.flush_through(last, &self.about);
         }
         let keys = |entry: &mut Option<Entry>| {
             entry.as_mut().map_or(Ok(Keys::default()), |it| it.keys(Some(port), &self.about))
@@ -150,7 +161,7 @@ impl Joint {
     /// Gives each port in use a loopback, once this end receives into device memory.
     fn prepare_flushes(&self, registry: &mut Registry) {
         let about = &self.about;
-        if about.ends.sending || about.shared.settings.flush_disable || registry.device_regions == 0 {
+        if !about.flushes() || registry.device_regions == 0 {
             return;
         }
         for (place, port) in

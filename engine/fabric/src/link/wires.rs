@@ -31,6 +31,8 @@ pub(super) struct Wires {
     frames: VecDeque<Frame>,
     /// By region id. Id 0 stands for no region.
     pub regions: Vec<Keys>,
+    /// A bit for each strand, modulo 64, that was fenced since the last flush.
+    pub fenced: u64,
     pub jobs: Vec<Job>,
     pub notes: Vec<Note>,
     /// The peer's goodbye or abort.
@@ -77,6 +79,7 @@ impl Wires {
             readable: true,
             frames: VecDeque::new(),
             regions: vec![Keys::default()],
+            fenced: 0,
             jobs: Vec::new(),
             notes: Vec::new(),
             last_words: None,
@@ -181,6 +184,7 @@ impl Wire for Wires {
         slot.fault_told = false;
         let Some(strand) = slot.strand.take() else { return };
         slot.trouble.ended(&strand);
+        self.fenced |= 1 << (id % 64);
         // Destroying is slow, and must come before the fence only if nothing else has stopped the queue pair.
         if stopped {
             self.add_job(Job::Discard(strand));

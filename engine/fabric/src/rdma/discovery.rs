@@ -126,6 +126,7 @@ impl Found {
                 own_speed_mbps: queried.unwrap_or_else(|| encoded_speed(&state)),
                 cache: Default::default(),
                 known: Default::default(),
+                outages: 0.into(),
                 told_of_no_affinity: AtomicBool::new(false),
             };
             (if state.active { &mut self.listed } else { &mut self.spare }).extend(routes.iter().map(port));

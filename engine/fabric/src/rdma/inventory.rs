@@ -251,6 +251,11 @@ impl Inventory {
                 }
             }
         }
+        for news in &news {
+            if let PortNews::Down(index) = *news {
+                self.ports[index].outages.fetch_add(1, Ordering::Relaxed);
+            }
+        }
         news
     }
 }

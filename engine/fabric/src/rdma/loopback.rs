@@ -1,5 +1,8 @@
 //! A queue pair connected to itself: the way to flush, read or write GPU memory with no CUDA call.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
 use braid_ffi::verbs::{Block, Capacity, Completions, Operation, SendChain};
 
 use super::address::Addressed;
@@ -13,15 +16,19 @@ pub(crate) struct Loopback {
     completions: Completions,
     posted: u64,
     done: u64,
+    port: Arc<Port>,
+    /// The count of the port's outages when it was made.
+    outages: u32,
 }
 
 impl Loopback {
     pub fn new(
-        port: &Port,
+        port: &Arc<Port>,
         bounce_bytes: usize,
         class: Class,
         settings: &Settings,
     ) -> Result<Box<Self>, String> {
+        let outages = port.outages.load(Ordering::Relaxed);
         let capacity = Capacity { sends: port.nic.limits.queue_depth.min(64), receives: 1, inline_bytes: 0 };
         let mut queue = Addressed::new(port, capacity, settings)?;
         let itself = queue.endpoint;
@@ -34,7 +41,14 @@ impl Loopback {
             completions: Completions::default(),
             posted: 0,
             done: 0,
+            port: port.clone(),
+            outages,
         }))
+    }
+
+    /// Whether its port has gone down since it was made. It then tends to fall silent, with no error.
+    pub fn is_stale(&self) -> bool {
+        self.port.outages.load(Ordering::Relaxed) != self.outages
     }
 
     /// Starts a read into the bounce block, or a write from it, and gives its position.
@@ -58,6 +72,9 @@ impl Loopback {
                 return Err(status.to_string());
             }
             self.done = completion.id();
+        }
+        if self.done < self.posted && self.is_stale() {
+            return Err("its port went down".into());
         }
         Ok(self.done)
     }

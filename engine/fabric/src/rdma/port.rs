@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use braid_ffi::verbs::{Context, DeviceLimits, Domain, LinkLayer, PortState};
 use parking_lot::Mutex;
@@ -41,6 +41,8 @@ pub(crate) struct Port {
     pub known: Mutex<Known>,
     /// Whether the user has been told that the bond's members cannot be chosen.
     pub told_of_no_affinity: AtomicBool,
+    /// How often it was heard to go down, or its device to fail.
+    pub outages: AtomicU32,
 }
 
 #[derive(Default)]

@@ -7,9 +7,9 @@ use braid_host::traffic::Plan;
 
 use crate::job::{Job, assert_names, hosts, mixed, only_line, plugin_error, rails, roce};
 use crate::rank::{Kind, Order, Rank, Settings, Table};
+use crate::run::RETRY_EXCEEDED;
 
 const GIVE_UP: (&str, &str) = ("BRAID_GIVE_UP_MS", "1000");
-const RETRY_EXCEEDED: u32 = 12;
 const LOCAL_PROTECTION: u32 = 4;
 
 /// Fails the sender's next request with `status`, and leaves it no way back. Gives its warnings.

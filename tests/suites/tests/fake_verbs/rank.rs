@@ -1,6 +1,9 @@
 //! A process on a fake host that loads a net table and does as it is told, so that a test reads as
 //! one sequence.
 
+use std::os::fd::RawFd;
+use std::time::Duration;
+
 use braid_fake_verbs::Fabric;
 use braid_host::traffic::{self, Plan, Receiver, Sender};
 use braid_host::{
@@ -12,6 +15,8 @@ use braid_suites::{Channel, Child, Process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use crate::stream::{Load, Stream};
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 /// The error is the failed call with the plugin's last warning.
@@ -73,7 +78,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn register<End>(self, comm: &Comm<End>, length: usize) -> braid_host::Result<Region> {
+    pub fn register<End>(self, comm: &Comm<End>, length: usize) -> braid_host::Result<Region> {
         let buffer = if self == Self::Host { Buffer::host(length) } else { Buffer::device(length) }?;
         match buffer.fd().filter(|_| self == Self::DmaBuf) {
             Some(fd) => comm.registrar().register_as(&buffer, 0..length, Memory::DmaBuf { fd, offset: 0 }),
@@ -99,9 +104,25 @@ pub enum Order {
     Post(usize),
     Test,
     Wait,
+    /// Connects device 0 to itself, and leaves both ends unused.
+    SelfLink,
+    /// Starts a [`Stream`] on each comm that has none. Streams run between orders.
+    Start(Load),
+    /// Whether to make no call of the plugin between orders.
+    Idle(bool),
+    /// The groups that each stream has finished, or the first error of any.
+    Progress,
+    /// Stops the streams from posting, and gives the groups that each has posted.
+    Last,
+    /// Ends each stream after so many groups.
+    Drain(Vec<usize>),
+    /// What the kernel has received on all TCP sockets.
+    TcpBytes,
+    /// The numbers of threads and of descriptors.
+    Held,
     Log,
     Warnings,
-    /// Closes every comm, and finalises.
+    /// Deregisters under any requests, closes every comm, and finalises.
     Finish,
 }
 
@@ -152,6 +173,11 @@ impl Rank {
 #[derive(Default)]
 struct State {
     posted: Option<(usize, Request, Region)>,
+    /// A rank streams on its send comms or on its receive comms, never on both.
+    streams: Vec<Stream>,
+    stream_error: Option<String>,
+    idle: bool,
+    self_links: Vec<(SendComm, RecvComm)>,
     sends: Vec<SendComm>,
     receives: Vec<RecvComm>,
     listener: Option<Listener>,
@@ -161,6 +187,9 @@ struct State {
 fn serve(table: Table, parent: &mut Channel) {
     let (net, mut state) = (table.load(), State::default());
     loop {
+        while state.is_streaming() && !parent.has_message() {
+            state.stream_error = state.step().err().map(|error| error.to_string());
+        }
         let outcome = state.obey(&net, parent.recv());
         parent.send(&outcome.map_err(|error| error.to_string()));
     }
@@ -197,10 +226,40 @@ impl State {
             }
             Order::Test => return Ok(json!(self.test()?.is_some())),
             Order::Wait => braid_host::wait("the posted receive", || self.test())?,
+            Order::SelfLink => self.self_links.push(self.context().pair(0, 0)?),
+            Order::Start(load) => {
+                for comm in self.streams.len()..self.sends.len().max(self.receives.len()) {
+                    self.streams.push(match self.sends.get(comm) {
+                        Some(send) => Stream::new(send, &load, comm)?,
+                        None => Stream::new(&self.receives[comm], &load, comm)?.consumed(),
+                    });
+                }
+                self.step()?;
+            }
+            Order::Idle(idle) => self.idle = idle,
+            Order::Progress => {
+                self.stream_error.clone().map_or(Ok(()), |error| Err(braid_host::Error::Contract(error)))?;
+                return Ok(self.streams.iter().map(Stream::done).collect());
+            }
+            Order::Last => return Ok(self.streams.iter_mut().map(|stream| stream.end_at(0)).collect()),
+            Order::Drain(counts) => {
+                self.streams.iter_mut().zip(counts).for_each(|(stream, count)| _ = stream.end_at(count));
+                braid_host::wait("the last groups", || {
+                    self.step()?;
+                    Ok(self.streams.iter().all(Stream::is_over).then_some(()))
+                })?;
+                self.streams.clear();
+            }
+            Order::TcpBytes => return Ok(json!(numbers_in("/proc/self/fd").map(tcp_bytes).sum::<u64>())),
+            Order::Held => {
+                return Ok(json!(["/proc/self/task", "/proc/self/fd"].map(|it| numbers_in(it).count())));
+            }
             Order::Log => return Ok(log::lines().into_iter().map(|line| line.text).collect()),
             Order::Warnings => return Ok(json!(log::warnings())),
             Order::Finish => {
-                self.posted = None;
+                (self.posted, self.stream_error) = (None, None);
+                self.streams.clear();
+                self.self_links.clear();
                 self.sends.drain(..).try_for_each(Comm::close)?;
                 self.receives.drain(..).try_for_each(Comm::close)?;
                 self.context.take().expect("init has succeeded").finalize()?;
@@ -209,8 +268,36 @@ impl State {
         Ok(Value::Null)
     }
 
+    fn is_streaming(&self) -> bool {
+        !self.streams.is_empty() && !self.idle && self.stream_error.is_none()
+    }
+
+    fn step(&mut self) -> braid_host::Result<()> {
+        // Nothing else holds TCP back, and the fake NICs need the CPU.
+        std::thread::sleep(Duration::from_micros(200));
+        self.streams.iter_mut().enumerate().try_for_each(|(comm, stream)| match self.sends.get_mut(comm) {
+            Some(send) => stream.send(send),
+            None => stream.receive(&mut self.receives[comm]),
+        })
+    }
+
     fn test(&mut self) -> braid_host::Result<Option<()>> {
         let (comm, request, _) = self.posted.as_mut().expect("a posted receive");
         Ok(self.receives[*comm].test(request)?.map(drop))
+    }
+}
+
+fn numbers_in(folder: &str) -> impl Iterator<Item = RawFd> {
+    std::fs::read_dir(folder).unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// Zero for anything but a TCP socket.
+fn tcp_bytes(descriptor: RawFd) -> u64 {
+    let mut len = size_of::<libc::tcp_info>().try_into().unwrap();
+    // SAFETY: any bits are a valid `tcp_info`, and the kernel writes at most `len` bytes of it.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info.tcpi_bytes_received
     }
 }

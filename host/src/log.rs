@@ -45,6 +45,11 @@ pub fn warnings() -> Vec<String> {
     at(Level::Warn)
 }
 
+/// Gives the lines so far, and forgets them.
+pub fn take() -> Vec<Line> {
+    LINES.lock().drain(..).collect()
+}
+
 /// Forgets the lines so far.
 pub fn clear() {
     LINES.lock().clear();

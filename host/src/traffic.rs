@@ -103,6 +103,7 @@ pub struct End<'a, Kind> {
     region: Region,
     in_flight: VecDeque<Request>,
     done: usize,
+    count: usize,
     /// Whether the next message's slot is written: a refused call is repeated many times.
     prepared: bool,
     flush: Option<Request>,
@@ -123,12 +124,18 @@ impl<'a, Kind> End<'a, Kind> {
     /// Uses `region`, which covers the first [`Plan::buffer_len`] bytes of its buffer.
     pub fn with_region(comm: &'a mut Comm<Kind>, plan: &'a Plan, region: Region) -> Self {
         let in_flight = VecDeque::with_capacity(plan.window);
-        Self { comm, plan, region, in_flight, done: 0, prepared: false, flush: None }
+        Self { comm, plan, region, in_flight, done: 0, count: plan.count, prepared: false, flush: None }
     }
 
     /// The number of messages that are done.
     pub fn done(&self) -> usize {
         self.done
+    }
+
+    /// Ends after `count` messages instead of the plan's. Both ends must agree, on no fewer than they have posted.
+    pub fn end_after(&mut self, count: usize) {
+        assert!(count >= self.done + self.in_flight.len(), "message {count} is already posted");
+        self.count = count;
     }
 
     /// Posts while the window has room, and says whether anything was taken.
@@ -138,7 +145,7 @@ impl<'a, Kind> End<'a, Kind> {
         call: impl Fn(&mut Comm<Kind>, &Region, usize) -> Result<Option<Request>>,
     ) -> Result<bool> {
         let first = self.done + self.in_flight.len();
-        for message in first..self.plan.count.min(self.done + self.plan.window) {
+        for message in first..self.count.min(self.done + self.plan.window) {
             if !std::mem::replace(&mut self.prepared, true) {
                 prepare(self.region.buffer(), message);
             }
@@ -184,7 +191,7 @@ impl Flow for Sender<'_> {
     }
 
     fn is_done(&self) -> bool {
-        self.done == self.plan.count
+        self.done == self.count
     }
 }
 
@@ -230,6 +237,6 @@ impl Flow for Receiver<'_> {
     }
 
     fn is_done(&self) -> bool {
-        self.done == self.plan.count
+        self.done == self.count
     }
 }

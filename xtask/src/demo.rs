@@ -2,32 +2,34 @@
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use braid_rig::lab::{self, Guest, network};
-use braid_rig::nccl::{BRAID_SETTINGS, Job};
+use anyhow::{Context, Result};
+use braid_rig::lab::network::Cut;
+use braid_rig::lab::{self, Guest};
+use braid_rig::nccl::{BRAID_SETTINGS, Job, Outcome};
 use braid_rig::{build, wheel};
-
-fn job(nodes: usize, transport: &str) -> Job {
-    Job::on_braid(nodes, 1).steps("init allreduce destroy").env("BRAID_TRANSPORT", transport)
-}
+use braid_suites::drill;
 
 pub fn over_tcp() -> Result<()> {
-    let job = job(3, "tcp");
+    let job = Job::on_braid(3, 1).steps("init allreduce destroy").env("BRAID_TRANSPORT", "tcp");
     prepare(&job)?;
     println!("Running on 3 simulated nodes, over TCP on loopback.\n");
-    run(&job)?;
+    let outcome = job.run()?;
+    let start_up =
+        outcome.logs[0].lines().filter_map(drill::braid_says).find(|line| drill::is_start_up(line));
+    println!("  rank 0: {}", start_up.context("Braid logged no start-up line")?);
+    sum_up(&outcome, "all-reduces of 0 bytes to 12 MiB");
     conclude("NCCL's binary, Braid and TCP are real. The GPUs are played by the CPU.")
 }
 
 /// Starts this same command in the lab guest, where it makes the network and runs the job.
 pub fn over_soft_roce() -> Result<()> {
-    // The kernel cannot register memory that the CPU may not touch.
-    let job = job(2, "rdma").env("SIM_DEVICE_READABLE", "1");
     if lab::is_inside() {
-        return in_guest(job);
+        let outcome = drill::run(&[(0, Cut::Silent)], |event| println!("{event}"))?;
+        sum_up(&outcome, &format!("{} all-reduces of {} KiB", drill::ROUNDS, drill::BYTES >> 10));
+        return Ok(());
     }
-    prepare(&job)?;
-    println!("Running on 2 simulated nodes, over Soft-RoCE in an emulated QEMU guest.\n");
+    prepare(&drill::job())?;
+    println!("Running on 2 simulated nodes, over two fused Soft-RoCE rails in an emulated QEMU guest.\n");
     Guest::new().live().output(Command::new(std::env::current_exe()?).args(["demo", "--rdma"]))?;
     conclude(
         "NCCL's binary, Braid, libibverbs and the kernel's RDMA stack are real. The NICs are software,\n\
@@ -35,37 +37,15 @@ pub fn over_soft_roce() -> Result<()> {
     )
 }
 
-fn in_guest(job: Job) -> Result<()> {
-    let rail = network::rails(1)?.remove(0);
-    run(&job.over(&rail))?;
-    for device in &rail.devices {
-        let packets = device.sent_packets()?;
-        ensure!(packets > 0, "{} sent no RDMA packet", device.name);
-        println!("{} sent {packets} RDMA packets.", device.name);
-    }
-    Ok(())
-}
-
 fn prepare(job: &Job) -> Result<()> {
     println!("Building Braid and the rig.");
     job.command().map(drop)
 }
 
-fn run(job: &Job) -> Result<()> {
-    let outcome = job.run()?;
-    for (rank, log) in outcome.logs.iter().enumerate() {
-        let messages = log.lines().filter_map(|line| Some(line.split_once("NCCL INFO ")?.1));
-        for message in
-            messages.filter(|text| text.starts_with("Braid: ") || text.starts_with("Using network"))
-        {
-            println!("  rank {rank}: {message}");
-        }
-    }
+/// A job passes only if every rank logged that it used Braid.
+fn sum_up(outcome: &Outcome, work: &str) {
     let (version, ranks) = (wheel::NCCL_VERSION, outcome.logs.len());
-    println!(
-        "\nStock NCCL {version} ran all-reduces of 0 bytes to 12 MiB on {ranks} ranks. Every byte is right."
-    );
-    Ok(())
+    println!("\nStock NCCL {version} ran {work} through Braid on {ranks} ranks. Every byte is right.");
 }
 
 fn conclude(rig: &str) -> Result<()> {

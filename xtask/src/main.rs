@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_rig::build;
-use clap::Parser;
+use braid_rig::{build, process};
+use clap::{Parser, value_parser};
 
 mod bench;
 mod demo;
@@ -18,6 +18,12 @@ enum Task {
     /// Check format and lints, and run every suite
     Test,
     Bench(bench::Options),
+    /// Check the protocol against random faults, in the seeded simulation
+    Simulate {
+        /// How many seeds to run
+        #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
+        seeds: u64,
+    },
     /// Run a checked all-reduce through stock NCCL and Braid, with no GPU or NIC
     Demo {
         /// Run over Soft-RoCE in a QEMU guest, instead of TCP
@@ -31,6 +37,7 @@ fn main() -> ExitCode {
         Task::Build => stage(),
         Task::Test => test::run(),
         Task::Bench(options) => bench::run(&options),
+        Task::Simulate { seeds } => simulate(seeds),
         Task::Demo { rdma: false } => demo::over_tcp(),
         Task::Demo { rdma: true } => demo::over_soft_roce(),
     };
@@ -43,4 +50,10 @@ fn stage() -> Result<()> {
     println!("{}", build::staged_net_plugin()?.display());
     println!("{}", build::staged_command()?.display());
     Ok(())
+}
+
+fn simulate(seeds: u64) -> Result<()> {
+    let mut cargo = build::cargo();
+    cargo.args(["test", "--release", "-p", "braid-protocol", "--test", "simulation", "every_message"]);
+    process::run(cargo.args(["--", "--nocapture"]).env("SIMULATION_SEEDS", seeds.to_string()))
 }

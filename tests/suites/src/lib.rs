@@ -6,7 +6,9 @@
 pub mod cases;
 mod channel;
 mod child;
+pub mod drill;
 mod namespace;
+pub mod transfer;
 
 pub use braid_host::traffic;
 pub use channel::Channel;

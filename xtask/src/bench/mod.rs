@@ -2,6 +2,7 @@
 
 mod callgrind;
 mod instructions;
+mod paths;
 
 use anyhow::{Result, ensure};
 use braid_rig::{build, process, wheel};
@@ -19,7 +20,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 2] = [
+const GROUPS: [Group; 3] = [
     Group {
         name: "tcp",
         rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
@@ -33,6 +34,13 @@ const GROUPS: [Group; 2] = [
         about: "User-space instructions inside the table's calls, on Soft-RoCE in the lab guest, beside NCCL's IB",
         run: instructions::run,
         inside: Some(instructions::inside),
+    },
+    Group {
+        name: paths::GROUP,
+        rows: &paths::ROWS,
+        about: "Bonds, fused rails and lost rails, on Soft-RoCE in the lab guest, beside NCCL's IB",
+        run: paths::run,
+        inside: Some(paths::inside),
     },
 ];
 

@@ -5,6 +5,8 @@
 //! is bound by the wire, so ratios hold.
 
 use std::fs;
+use std::io::Write;
+use std::net::Ipv4Addr;
 use std::ops::Sub;
 use std::time::Duration;
 
@@ -23,6 +25,8 @@ pub struct Device {
     pub name: String,
     /// The network interface under it.
     pub interface: String,
+    /// The address that it was made with.
+    pub address: Ipv4Addr,
 }
 
 /// One end of a wire. Its rate and its loss apply to what it sends.
@@ -54,6 +58,17 @@ pub struct Bond {
     pub members: [Wire; 2],
 }
 
+/// A way to lose a wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// Drops every packet both ways, with the link still up.
+    Silent,
+    /// The same for what one end sends.
+    SilentFrom(usize),
+    /// Takes the link down. End 1 goes down, and end 0 loses its carrier.
+    Unplug,
+}
+
 /// Packets and bytes through an interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
@@ -76,12 +91,15 @@ pub fn rails(count: usize) -> Result<Vec<Rail>> {
     (0..count).map(rail).collect()
 }
 
-/// Makes `rxe0` on `bond0`, 10.1.0.1, and `rxe1` on `bond1`, 10.1.0.2. Member m joins `am` to `bm`.
+/// Makes the next two devices, on `bond0`, 10.1.0.1, and `bond1`, 10.1.0.2. Member m joins `am` to `bm`.
+///
+/// Any [`rails`] come first.
 pub fn bond() -> Result<Bond> {
     prepare()?;
     run("modprobe", "bonding max_bonds=0")?;
     let member = |member| Wire::add([format!("a{member}"), format!("b{member}")]);
     let members = [member(0)?, member(1)?];
+    let first = fs::read_dir("/sys/class/infiniband")?.count();
     let device = |side: usize| {
         let bond = format!("bond{side}");
         ip(&format!(
@@ -90,9 +108,19 @@ pub fn bond() -> Result<Bond> {
         for wire in &members {
             ip(&format!("link set {} master {bond}", wire.ends[side].interface))?;
         }
-        Device::add(side, &bond, &format!("10.1.0.{}", side + 1))
+        Device::add(first + side, &bond, &format!("10.1.0.{}", side + 1))
     };
     Ok(Bond { devices: [device(0)?, device(1)?], members })
+}
+
+/// The `NCCL_IB_HCA` that selects exactly these devices.
+pub fn selection<'a>(devices: impl IntoIterator<Item = &'a Device>) -> String {
+    format!("={}", devices.into_iter().map(|device| device.name.as_str()).collect::<Vec<_>>().join(","))
+}
+
+/// The bytes that the loopback interface has carried.
+pub fn loopback_bytes() -> Result<u64> {
+    read_number("/sys/class/net/lo/statistics/tx_bytes".into())
 }
 
 /// Runs `ip` with these words, in the caller's network namespace.
@@ -127,7 +155,15 @@ impl Device {
         ip(&format!("addr add {address}/24 dev {interface}"))?;
         ip(&format!("link set {interface} up"))?;
         run("rdma", &format!("link add {name} type rxe netdev {interface}"))?;
-        Ok(Self { name, interface: interface.to_owned() })
+        Ok(Self { name, interface: interface.to_owned(), address: address.parse()? })
+    }
+
+    /// The GID slot that holds its address.
+    pub fn gid_slot(&self) -> Option<u8> {
+        let read =
+            |slot| fs::read_to_string(format!("/sys/class/infiniband/{}/ports/1/gids/{slot}", self.name));
+        (0..16)
+            .find(|slot| read(*slot).is_ok_and(|gid| gid.trim().parse() == Ok(self.address.to_ipv6_mapped())))
     }
 
     /// The RDMA packets that it has sent. Unlike an interface's counters, this leaves out TCP.
@@ -147,46 +183,70 @@ impl Device {
     }
 }
 
+impl Rail {
+    /// From now on, TCP between the rail's two addresses crosses its wire. Both are this host's, so it would not.
+    ///
+    /// Only one rail of a guest can be routed so.
+    pub fn route_tcp_over_the_wire(&self) -> Result<()> {
+        // The rule that delivers locally must come after ours.
+        ip("rule add pref 100 lookup local")?;
+        ip("rule del pref 0")?;
+        for (from, to) in [(&self.devices[0], &self.devices[1]), (&self.devices[1], &self.devices[0])] {
+            ip(&format!("route add {} dev {} src {} table 10", to.address, from.interface, from.address))?;
+        }
+        ip("rule add pref 10 iif lo ipproto tcp lookup 10")
+    }
+}
+
 impl Wire {
     fn add(names: [String; 2]) -> Result<Self> {
         ip(&format!("link add {} mtu {MTU} type veth peer name {} mtu {MTU}", names[0], names[1]))?;
+        // A cable keeps packets in order. Left to the CPU that sent each, they overtake, and RoCE then resends.
+        for name in &names {
+            fs::write(format!("/sys/class/net/{name}/queues/rx-0/rps_cpus"), "1")?;
+        }
         Ok(Self { ends: names.map(|interface| End { interface, mbit: None, lossy: false }) })
     }
 
     /// Limits both ways to `mbit` Mbit/s, or lifts the limit.
     pub fn set_rate(&mut self, mbit: Option<u32>) -> Result<()> {
-        self.ends.iter_mut().try_for_each(|end| end.set_rate(mbit))
+        self.ends.iter_mut().for_each(|end| end.mbit = mbit);
+        shape(&self.ends)
     }
 
-    /// Drops every packet both ways, with the link still up, or stops doing so.
-    pub fn set_silent_loss(&mut self, lossy: bool) -> Result<()> {
-        self.ends.iter_mut().try_for_each(|end| end.set_silent_loss(lossy))
+    /// Loses the wire.
+    pub fn cut(&mut self, cut: Cut) -> Result<()> {
+        self.set_cut(cut, true)
     }
 
-    /// Takes the link down. End 1 goes down, and end 0 loses its carrier.
-    pub fn unplug(&mut self) -> Result<()> {
-        ip(&format!("link set {} down", self.ends[1].interface))
+    /// Undoes `cut`.
+    pub fn restore(&mut self, cut: Cut) -> Result<()> {
+        self.set_cut(cut, false)
     }
 
-    /// Brings the link back.
-    pub fn plug(&mut self) -> Result<()> {
-        ip(&format!("link set {} up", self.ends[1].interface))
+    fn set_cut(&mut self, cut: Cut, on: bool) -> Result<()> {
+        let ends = match cut {
+            Cut::Silent => &mut self.ends[..],
+            Cut::SilentFrom(end) => &mut self.ends[end..=end],
+            Cut::Unplug => {
+                return ip(&format!(
+                    "link set {} {}",
+                    self.ends[1].interface,
+                    if on { "down" } else { "up" }
+                ));
+            }
+        };
+        ends.iter_mut().for_each(|end| end.lossy = on);
+        shape(ends)
+    }
+
+    /// The bytes that have crossed from end 0 to end 1, headers included.
+    pub fn carried(&self) -> Result<u64> {
+        Ok(self.ends[0].counters()?.sent_bytes)
     }
 }
 
 impl End {
-    /// Limits this way to `mbit` Mbit/s, or lifts the limit.
-    pub fn set_rate(&mut self, mbit: Option<u32>) -> Result<()> {
-        self.mbit = mbit;
-        self.shape()
-    }
-
-    /// Drops every packet this way, with the link still up, or stops doing so.
-    pub fn set_silent_loss(&mut self, lossy: bool) -> Result<()> {
-        self.lossy = lossy;
-        self.shape()
-    }
-
     /// What has crossed so far, headers included. Dropped packets do not count.
     pub fn counters(&self) -> Result<Counters> {
         let read = |name| read_number(format!("/sys/class/net/{}/statistics/{name}", self.interface));
@@ -197,18 +257,17 @@ impl End {
             received_bytes: read("rx_bytes")?,
         })
     }
+}
 
-    fn shape(&self) -> Result<()> {
+/// One `tc` does all the ends, so that they change together: a program takes long to start here.
+fn shape(ends: &[End]) -> Result<()> {
+    let mut batch = tempfile::NamedTempFile::new()?;
+    for End { interface, mbit, lossy } in ends {
         // netem keeps a setting that is left out, and takes a rate of 0 for none.
-        let (rate, loss) = (self.mbit.unwrap_or(0), if self.lossy { 100 } else { 0 });
-        run(
-            "tc",
-            &format!(
-                "qdisc replace dev {} root netem limit 10000 rate {rate}mbit loss {loss}%",
-                self.interface
-            ),
-        )
+        let (rate, loss) = (mbit.unwrap_or(0), if *lossy { 100 } else { 0 });
+        writeln!(batch, "qdisc replace dev {interface} root netem limit 10000 rate {rate}mbit loss {loss}%")?;
     }
+    process::output(system_command("tc").arg("-batch").arg(batch.path())).map(drop)
 }
 
 impl Sub for Counters {

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use braid_dwarf::Layouts;
 
-use crate::lab::network::Rail;
+use crate::lab::network::{self, Rail};
 use crate::{build, cache, handover, process, wheel};
 
 mod outcome;
+mod running;
 
 pub use outcome::Outcome;
+pub use running::Running;
 
 /// Sends, receives and all-reduces from 0 bytes to 12 MiB, with plain and with registered buffers.
 pub const NET_STEPS: &str = "init sendrecv sendrecv-reg allreduce allreduce-reg destroy";
@@ -137,11 +139,13 @@ impl Job {
         self
     }
 
-    /// In the lab guest, gives each of two nodes its own end of `rail`.
-    pub fn over(self, rail: &Rail) -> Self {
+    /// In the lab guest, gives each of two nodes its own end of `rails`. NCCL fuses them if there are several.
+    pub fn over(self, rails: &[Rail]) -> Self {
         assert_eq!(self.nodes, 2, "a rail has two ends");
-        rail.devices.iter().enumerate().fold(self, |job, (node, device)| {
-            job.node_envs(node, &[("NCCL_IB_HCA".into(), format!("={}", device.name))])
+        (0..2).fold(self, |job, node| {
+            let selection = network::selection(rails.iter().map(|rail| &rail.devices[node]));
+            let fusion = (rails.len() > 1).then(|| ("NCCL_NET_FORCE_MERGE".into(), selection[1..].into()));
+            job.node_envs(node, fusion.as_slice()).node_envs(node, &[("NCCL_IB_HCA".into(), selection)])
         })
     }
 
@@ -180,9 +184,12 @@ impl Job {
 
     /// Runs the job, whether or not it then passes.
     pub fn attempt(&self) -> Result<Outcome> {
-        let output = self.command()?.stdin(Stdio::null()).output().context("could not start the driver")?;
-        let text = [output.stdout, output.stderr].concat();
-        Ok(self.outcome(output.status.success(), &String::from_utf8_lossy(&text)))
+        self.start()?.finish()
+    }
+
+    /// Starts the job, for a caller that acts while it runs.
+    pub fn start(&self) -> Result<Running> {
+        Running::start(self.clone())
     }
 
     /// Runs the job. It fails unless every rank passed every step on the job's network.

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use braid_host::{Builtin, Context, Error, Net, wait_for};
+use braid_rig::lab::network::Cut;
 use braid_rig::lab::{Guest, network};
 use braid_rig::wheel;
 use braid_suites::Process;
@@ -46,7 +47,7 @@ fn a_rail_counts_slows_and_loses_rdma_traffic() {
         assert_eq!(rails[0].devices[0].sent_packets().unwrap(), 0);
 
         rails[1].wire.set_rate(None).unwrap();
-        rails[1].wire.ends[0].set_silent_loss(true).unwrap();
+        rails[1].wire.cut(Cut::SilentFrom(0)).unwrap();
         let (mut sender, mut receiver) =
             (Sender::new(&mut send, &plan).unwrap(), Receiver::new(&mut recv, &plan).unwrap());
         let arrival = wait_for("a message", Duration::from_millis(500), || {
@@ -55,7 +56,7 @@ fn a_rail_counts_slows_and_loses_rdma_traffic() {
             Ok((receiver.done() > 0).then_some(()))
         });
         assert!(matches!(arrival, Err(Error::Timeout { .. })), "{arrival:?}");
-        rails[1].wire.ends[0].set_silent_loss(false).unwrap();
+        rails[1].wire.restore(Cut::SilentFrom(0)).unwrap();
         traffic::run(&mut [&mut sender, &mut receiver]).unwrap();
     });
 }
@@ -75,7 +76,7 @@ fn the_bond_puts_a_connection_on_one_member_until_its_cable_is_out() {
             sent.iter().position(|&bytes| bytes > plan.bytes() as u64).expect("one member carries it all")
         };
         let first = carrier(&bond);
-        bond.members[first].unplug().unwrap();
+        bond.members[first].cut(Cut::Unplug).unwrap();
         assert_eq!(carrier(&bond), 1 - first);
     });
 }

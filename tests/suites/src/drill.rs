@@ -16,6 +16,12 @@ const MBIT: u32 = 4;
 /// What a rail must carry to count as in use: more than probes, or what was queued on it.
 const IN_USE: u64 = 2 * BYTES as u64;
 
+/// NCCL fuses a node's two devices by itself, as neither has a PCI path. But it then files the fusion where its own
+/// search does not look, unless the name is already in the topology.
+const TOPOLOGY: &str = r#"<system version="1"><cpu numaid="-1"><nic>
+<net name="rxe0+rxe2"/><net name="rxe1+rxe3"/>
+</nic></cpu></system>"#;
+
 /// The job. Ask for its command before booting the guest.
 pub fn job() -> Job {
     let job = Job::on_braid(2, 1).steps("init loop-allreduce destroy").env("BRAID_TRANSPORT", "rdma");
@@ -42,7 +48,9 @@ pub fn is_start_up(message: &str) -> bool {
 pub fn run(cuts: &[(usize, Cut)], narrate: fn(&str)) -> Result<Outcome> {
     let mut rails = network::rails(2)?;
     rails.iter_mut().try_for_each(|rail| rail.wire.set_rate(Some(MBIT)))?;
-    let running = job().over(&rails).start()?;
+    let topology = tempfile::NamedTempFile::new()?;
+    std::fs::write(&topology, TOPOLOGY)?;
+    let running = job().over(&rails).env("NCCL_TOPO_FILE", topology.path().to_string_lossy()).start()?;
     let mut drill = Drill { rails, running, narrate, started: false, warnings: Vec::new() };
     drill.await_traffic(&[0, 1])?;
     narrate("The loop is running on both rails.");
@@ -98,7 +106,9 @@ impl Drill {
             while let Some(line) = self.running.next_line(Duration::from_millis(50))? {
                 let Some(message) = line.strip_prefix("[0] ").and_then(braid_says) else { continue };
                 let is_warning = line.contains("NCCL WARN");
-                if is_warning || (is_start_up(message) && !std::mem::replace(&mut self.started, true)) {
+                // What a rank receives on, the other sends on: the lines about one way are enough to show.
+                let is_news = is_warning && !message.starts_with("Braid: receiving");
+                if is_news || (is_start_up(message) && !std::mem::replace(&mut self.started, true)) {
                     (self.narrate)(&format!("  rank 0: {message}"));
                 }
                 self.warnings.extend(is_warning.then(|| message.to_owned()));

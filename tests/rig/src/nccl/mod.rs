@@ -139,13 +139,12 @@ impl Job {
         self
     }
 
-    /// In the lab guest, gives each of two nodes its own end of `rails`. NCCL fuses them if there are several.
+    /// In the lab guest, gives each of two nodes its own end of `rails`.
     pub fn over(self, rails: &[Rail]) -> Self {
         assert_eq!(self.nodes, 2, "a rail has two ends");
         (0..2).fold(self, |job, node| {
             let selection = network::selection(rails.iter().map(|rail| &rail.devices[node]));
-            let fusion = (rails.len() > 1).then(|| ("NCCL_NET_FORCE_MERGE".into(), selection[1..].into()));
-            job.node_envs(node, fusion.as_slice()).node_envs(node, &[("NCCL_IB_HCA".into(), selection)])
+            job.node_envs(node, &[("NCCL_IB_HCA".into(), selection)])
         })
     }
 

@@ -36,6 +36,7 @@ fn an_all_reduce_loop_stays_right_while_fused_rails_are_cut_and_restored() {
         let cuts = [(0, Cut::Silent), (1, Cut::Unplug)];
         let outcome = drill::run(&cuts, |event| println!("{event}")).unwrap();
         for (rank, log) in outcome.logs.iter().enumerate() {
+            assert!(log.contains(&format!("rxe{rank}+rxe{} to", 2 + rank)), "rank {rank} sent on no fusion");
             for (rail, _) in cuts {
                 let device = format!("strand rxe{}:", 2 * rail + rank);
                 let counts: Vec<_> = log.lines().filter(|line| line.contains(&device)).collect();

@@ -33,20 +33,26 @@ fn the_data_path_and_the_loss_of_a_peer_behave_as_on_the_other_rigs() {
 }
 
 /// Soft-RoCE's doorbell is a system call on the verbs device, and an emulated clock may need one too.
+///
+/// A link also reads its socket while it doubts a strand, which a busy machine can bring about at any time. So the
+/// traffic is traced in many stretches: a call that comes with the messages would show in every one of them.
 fn a_message_makes_no_system_call_but_the_providers(route: Route) {
-    const WARM_UP: usize = 32;
-    const MESSAGES: usize = 300;
-    const MARK: &str = "/steady-state";
+    const STRETCHES: usize = 10;
+    const MESSAGES: usize = 100;
+    const MARK: &str = "/next-stretch";
     let trace = tempfile::NamedTempFile::new().unwrap();
     Process::new().under(["strace", "--decode-fds", "--output"]).under([trace.path()]).run(
         route,
         |route, _| {
-            let ((mut send, mut recv), plan) =
-                (route.pair(&braid()), Plan::new(&[8, 4096], WARM_UP + MESSAGES));
+            let ((mut send, mut recv), plan) = (route.pair(&braid()), Plan::new(&[8, 4096], usize::MAX));
             let (mut sender, mut receiver) =
                 (Sender::new(&mut send, &plan).unwrap(), Receiver::new(&mut recv, &plan).unwrap());
-            for until in [WARM_UP, plan.count] {
-                while receiver.done().min(sender.done()) < until {
+            // The first stretch is a warm-up, with no mark before it.
+            for _ in 0..=STRETCHES {
+                let until = receiver.done().max(sender.done()) + MESSAGES;
+                sender.end_after(until);
+                receiver.end_after(until);
+                while !(receiver.is_done() && sender.is_done()) {
                     receiver.step().and(sender.step()).unwrap();
                 }
                 assert_eq!(fs::read_link(MARK).unwrap_err().kind(), io::ErrorKind::NotFound);
@@ -54,17 +60,15 @@ fn a_message_makes_no_system_call_but_the_providers(route: Route) {
         },
     );
     let trace = fs::read_to_string(trace).unwrap();
-    let marks: Vec<_> =
-        (0..).zip(trace.lines()).filter(|(_, call)| call.contains(MARK)).map(|(line, _)| line).collect();
-    let steady = trace.lines().take(marks[marks.len() - 1]).skip(marks[0] + 1);
-    let (doorbells, ours): (Vec<_>, Vec<_>) = steady
-        .filter(|call| !call.starts_with("clock_gettime(") && !call.contains(MARK))
-        .partition(|call| call.starts_with("write(") && call.contains("/dev/infiniband/uverbs"));
-    assert!(doorbells.len() >= MESSAGES / 8, "the trace shows only {} doorbells", doorbells.len());
-    assert!(
-        ours.is_empty(),
-        "{} system calls in {MESSAGES} messages: {:#?}",
-        ours.len(),
-        &ours[..ours.len().min(9)]
-    );
+    let calls: Vec<_> = trace.lines().filter(|call| !call.starts_with("clock_gettime(")).collect();
+    let parts: Vec<_> = calls.split(|call| call.contains(MARK)).collect();
+    assert_eq!(parts.len(), STRETCHES + 2, "the trace lacks marks");
+    let is_doorbell = |call: &&str| call.starts_with("write(") && call.contains("/dev/infiniband/uverbs");
+    let ours = parts[1..=STRETCHES].iter().map(|stretch| {
+        let (doorbells, ours): (Vec<_>, Vec<_>) = stretch.iter().copied().partition(is_doorbell);
+        assert!(doorbells.len() >= MESSAGES / 8, "a stretch shows only {} doorbells", doorbells.len());
+        ours
+    });
+    let fewest = ours.min_by_key(Vec::len).unwrap();
+    assert!(fewest.is_empty(), "every {MESSAGES} messages made system calls, at the fewest: {fewest:#?}");
 }

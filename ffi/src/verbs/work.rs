@@ -58,10 +58,12 @@ pub struct SendChain {
     requests: [ibv_send_wr; CHAIN],
     parts: [ibv_sge; CHAIN],
     len: usize,
+    /// Where the requests were when they were linked.
+    linked_at: usize,
     inline_bytes: u32,
 }
 
-// SAFETY: its pointers are set just before each post, and point into itself.
+// SAFETY: its pointers lead into itself, and are set anew if it has moved.
 unsafe impl Send for SendChain {}
 
 impl SendChain {
@@ -70,6 +72,7 @@ impl SendChain {
             requests: [Default::default(); CHAIN],
             parts: [Default::default(); CHAIN],
             len: 0,
+            linked_at: 0,
             inline_bytes,
         }
     }
@@ -121,21 +124,37 @@ impl SendChain {
     }
 
     /// Posts a chain that is not empty, and empties it.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, pair: &QueuePair) -> Result<()> {
-        let (requests, parts) = (self.requests.as_mut_ptr(), self.parts.as_mut_ptr());
         let len = std::mem::take(&mut self.len);
-        assert!(len > 0);
-        // SAFETY: the first `len` requests are filled in, and are linked here. The CPU reads only memory that
+        assert!((1..=CHAIN).contains(&len));
+        let (requests, parts) = (self.requests.as_mut_ptr(), self.parts.as_mut_ptr());
+        if self.linked_at != requests.addr() {
+            self.linked_at = requests.addr();
+            // SAFETY: both are whole arrays.
+            unsafe { link(requests, parts) };
+        }
+        // SAFETY: the first `len` requests are filled in, and end the list. The CPU reads only memory that
         // is `readable`; the NIC checks the rest against its keys.
         check("ibv_post_send", unsafe {
-            for index in 0..len {
-                (*requests.add(index)).sg_list = parts.add(index);
-                (*requests.add(index)).next = requests.add(index + 1);
-            }
-            (*requests.add(len - 1)).next = null_mut();
-            (pair.post_send)(pair.raw.as_ptr(), requests, &mut null_mut())
+            let next = std::mem::take(&mut (*requests.add(len - 1)).next);
+            let result = (pair.post_send)(pair.raw.as_ptr(), requests, &mut null_mut());
+            (*requests.add(len - 1)).next = next;
+            result
         })
+    }
+}
+
+/// # Safety
+/// Each points at an array of a chain's length.
+#[cold]
+unsafe fn link(requests: *mut ibv_send_wr, parts: *mut ibv_sge) {
+    for index in 0..CHAIN {
+        // SAFETY: the caller's promise. The last link points just past the end, and is never followed.
+        unsafe {
+            ((*requests.add(index)).sg_list, (*requests.add(index)).next) =
+                (parts.add(index), requests.add(index + 1))
+        };
     }
 }
 

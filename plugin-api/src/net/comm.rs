@@ -7,8 +7,9 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
+use super::memory::{SLOTS, Slot};
 use super::properties::int;
 use super::{Buffer, DmaBuf, Loans, MAX_GROUP, Memory, MemoryKind, Net, Receive};
 use crate::boundary::{bad_argument, catch, enter, report};
@@ -16,31 +17,38 @@ use crate::sys::net::{MAX_REQUESTS, OPTIONAL_RECV_COMPLETION, Opaque, PTR_HOST};
 use crate::sys::{SUCCESS, Status};
 use crate::{Error, ErrorKind, Result};
 
+const _: () = assert!(SLOTS >= MAX_REQUESTS * MAX_GROUP);
+
 /// What NCCL holds as a comm.
 pub(super) struct Comm<N: Net> {
     registrar: N::Registrar,
     /// What NCCL holds as requests. They never change, so their addresses can be handed out.
-    stubs: Box<[Stub<N>]>,
+    stubs: [Stub<N>; SLOTS],
     driver: UnsafeCell<Driver<N>>,
 }
 
 struct Stub<N: Net> {
     comm: *const Comm<N>,
-    slot: usize,
+    slot: Slot,
+    sending: bool,
 }
 
 /// The part that only the data thread touches.
 struct Driver<N: Net> {
     end: End<N>,
-    requests: Box<[Option<InFlight<N::Request>>]>,
-    free: Vec<usize>,
+    requests: [Entry<N::Request>; SLOTS],
+    first_free: Option<Slot>,
     loans: Loans,
     /// A dead connection fails every call, and one message is enough.
     reported: Option<Error>,
 }
 
-/// A request, with its length if it is a send, and otherwise its number of sizes.
-type InFlight<R> = (R, usize);
+struct Entry<R> {
+    request: Option<R>,
+    /// A send's length, or else how many sizes `test` reports.
+    size: usize,
+    next_free: Option<Slot>,
+}
 
 enum End<N: Net> {
     Sending(N::Sender),
@@ -63,17 +71,19 @@ impl<N: Net> Comm<N> {
     }
 
     fn leak(end: End<N>, registrar: N::Registrar) -> Opaque {
-        let slots = MAX_REQUESTS * MAX_GROUP;
-        let driver = UnsafeCell::new(Driver {
-            loans: Loans::new(slots, matches!(end, End::Receiving(_))),
-            end,
-            requests: (0..slots).map(|_| None).collect(),
-            free: (0..slots).rev().collect(),
-            reported: None,
+        let sending = matches!(end, End::Sending(_));
+        let requests = std::array::from_fn(|slot| Entry {
+            request: None,
+            size: 0,
+            next_free: (slot + 1).try_into().ok(),
         });
-        let comm = Box::into_raw(Box::new(Self { registrar, stubs: Box::default(), driver }));
+        let driver =
+            Driver { end, requests, first_free: Some(0), loans: Loans::new(!sending), reported: None };
+        let stubs =
+            std::array::from_fn(|slot| Stub { comm: null(), slot: slot.try_into().unwrap_or(0), sending });
+        let comm = Box::into_raw(Box::new(Self { registrar, stubs, driver: driver.into() }));
         // SAFETY: nobody else has the new comm yet.
-        unsafe { (*comm).stubs = (0..slots).map(|slot| Stub { comm, slot }).collect() };
+        unsafe { (*comm).stubs.iter_mut().for_each(|stub| stub.comm = comm) };
         comm.cast()
     }
 
@@ -93,8 +103,7 @@ impl<N: Net> Comm<N> {
         let driver = unsafe { &mut *comm.driver.get() };
         match catch(call, || body(comm, driver)) {
             Ok(()) => SUCCESS,
-            Err(error) if driver.reported.as_ref() == Some(&error) => error.status(),
-            Err(error) => report(driver.reported.insert(error)),
+            Err(error) => driver.failed(error),
         }
     }
 
@@ -104,23 +113,44 @@ impl<N: Net> Comm<N> {
         &self,
         driver: &mut Driver<N>,
         size: usize,
-        start: impl FnOnce(&mut End<N>, &mut Loans, usize, u64) -> Result<Option<N::Request>>,
+        start: impl FnOnce(&mut End<N>, &mut Loans, Slot, u64) -> Result<Option<N::Request>>,
     ) -> Result<Opaque> {
-        let Some(&slot) = driver.free.last() else { return Ok(null_mut()) };
+        let Some(slot) = driver.first_free else { return Ok(null_mut()) };
         let ticket = driver.loans.lend(slot);
-        // A panic must not leave the loan standing either.
-        match catch("a new request", || start(&mut driver.end, &mut driver.loans, slot, ticket)) {
-            Ok(Some(request)) => {
-                driver.free.pop();
-                driver.requests[slot] = Some((request, size));
-                Ok((&raw const self.stubs[slot]).cast_mut().cast())
-            }
-            refused => {
-                driver.loans.end(slot);
-                refused.map(|_| null_mut())
-            }
+        let Some(request) = start(&mut driver.end, &mut driver.loans, slot, ticket)? else {
+            driver.loans.end(slot);
+            return Ok(null_mut());
+        };
+        let entry = &mut driver.requests[usize::from(slot)];
+        (entry.request, entry.size, driver.first_free) = (Some(request), size, entry.next_free);
+        Ok((&raw const self.stubs[usize::from(slot)]).cast_mut().cast())
+    }
+}
+
+impl<N: Net> Driver<N> {
+    #[inline(always)]
+    fn finish(&mut self, slot: Slot) {
+        self.loans.end(slot);
+        let entry = &mut self.requests[usize::from(slot)];
+        (entry.request, entry.next_free) = (None, self.first_free.replace(slot));
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn failed(&mut self, error: Error) -> Status {
+        // The call may have lent the next free slot's buffers.
+        self.first_free.into_iter().for_each(|slot| self.loans.end(slot));
+        if self.reported.as_ref() == Some(&error) {
+            error.status()
+        } else {
+            report(self.reported.insert(error))
         }
     }
+}
+
+#[cold]
+fn already_done() -> Error {
+    Error::new(ErrorKind::Usage, "test was given a request that is already done")
 }
 
 #[cold]
@@ -143,7 +173,7 @@ unsafe fn describe<'a, R>(
     len: usize,
     tag: c_int,
     region: Opaque,
-    (slot, ticket): (usize, u64),
+    (slot, ticket): (Slot, u64),
 ) -> Receive<'a, R> {
     // SAFETY: the caller's promise.
     let registered = unsafe { region.cast::<Registered<R>>().as_ref() };
@@ -215,11 +245,31 @@ pub(super) unsafe extern "C" fn irecv<N: Net>(
     _profiler_handles: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
+    // SAFETY: the same pointers under the same contract.
+    unsafe {
+        match count {
+            1 => receive::<N, true>(comm, count, data, lens, tags, regions, request),
+            _ => receive::<N, false>(comm, count, data, lens, tags, regions, request),
+        }
+    }
+}
+
+/// Nearly every group has one buffer, and compiles to far less as a `LONE` one.
+#[inline(never)]
+unsafe fn receive<N: Net, const LONE: bool>(
+    comm: Opaque,
+    count: c_int,
+    data: *mut *mut c_void,
+    lens: *mut usize,
+    tags: *mut c_int,
+    regions: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
     // SAFETY: NCCL's contract; each array has `count` entries.
     unsafe {
         let polled = request.replace(null_mut()).addr() == OPTIONAL_RECV_COMPLETION;
         Comm::<N>::drive(comm.cast(), "irecv", |comm, driver| {
-            let count = group_size(count)?;
+            let count = if LONE { 1 } else { group_size(count)? };
             request.write(comm.start(driver, count, |end, loans, slot, ticket| {
                 let End::Receiving(receiver) = end else { return Err(wrong_end("irecv")) };
                 let entry = |i| {
@@ -247,7 +297,7 @@ pub(super) unsafe extern "C" fn iflush<N: Net>(
         Comm::<N>::drive(comm.cast(), "iflush", |comm, driver| {
             let count = group_size(count)?;
             // A null request would tell NCCL that the flush is done.
-            if driver.free.is_empty() {
+            if driver.first_free.is_none() {
                 return Err(Error::new(
                     ErrorKind::Usage,
                     "iflush found every request of the connection in use",
@@ -275,30 +325,51 @@ pub(super) unsafe extern "C" fn test<N: Net>(request: Opaque, done: *mut c_int, 
     // SAFETY: NCCL's contract; `sizes` is null or has an entry for each buffer of the request.
     unsafe {
         done.write(0);
-        let Some(&Stub { comm, slot }) = request.cast::<Stub<N>>().as_ref() else {
-            return report(&null_argument("test"));
-        };
-        Comm::<N>::drive(comm, "test", |_, driver| {
-            let Some((request, size)) = &mut driver.requests[slot] else {
-                return Err(Error::new(ErrorKind::Usage, "test was given a request that is already done"));
+        match request.cast::<Stub<N>>().as_ref() {
+            Some(stub) if stub.sending => test_send(stub, done, sizes),
+            Some(stub) => test_receive(stub, done, sizes),
+            None => report(&null_argument("test")),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn test_send<N: Net>(stub: &Stub<N>, done: *mut c_int, size: *mut c_int) -> Status {
+    // SAFETY: as in `test`.
+    unsafe {
+        Comm::drive(stub.comm, "test", |_, driver| {
+            let entry = &mut driver.requests[usize::from(stub.slot)];
+            let (End::Sending(sender), Some(request)) = (&mut driver.end, &mut entry.request) else {
+                return Err(already_done());
+            };
+            if N::test_send(sender, request, &mut driver.loans)?.is_ready() {
+                if !size.is_null() {
+                    size.write(int(entry.size));
+                }
+                driver.finish(stub.slot);
+                done.write(1);
+            }
+            Ok(())
+        })
+    }
+}
+
+#[inline(never)]
+unsafe fn test_receive<N: Net>(stub: &Stub<N>, done: *mut c_int, sizes: *mut c_int) -> Status {
+    // SAFETY: as in `test`.
+    unsafe {
+        Comm::drive(stub.comm, "test", |_, driver| {
+            let entry = &mut driver.requests[usize::from(stub.slot)];
+            let (End::Receiving(receiver), Some(request)) = (&mut driver.end, &mut entry.request) else {
+                return Err(already_done());
             };
             let mut lens = [0; MAX_GROUP];
-            let (poll, lens) = match &mut driver.end {
-                End::Sending(sender) => {
-                    (N::test_send(sender, request, &mut driver.loans)?, std::slice::from_ref(size))
-                }
-                End::Receiving(receiver) => (
-                    N::test_receive(receiver, request, &mut lens[..*size], &mut driver.loans)?,
-                    &lens[..*size],
-                ),
-            };
-            if poll.is_ready() {
+            let lens = &mut lens[..entry.size.min(MAX_GROUP)];
+            if N::test_receive(receiver, request, lens, &mut driver.loans)?.is_ready() {
                 if !sizes.is_null() {
                     lens.iter().enumerate().for_each(|(index, &len)| sizes.add(index).write(int(len)));
                 }
-                driver.loans.end(slot);
-                driver.requests[slot] = None;
-                driver.free.push(slot);
+                driver.finish(stub.slot);
                 done.write(1);
             }
             Ok(())

@@ -3,6 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// A request's place in its connection.
+pub(super) type Slot = u8;
+pub(super) const SLOTS: usize = 1 << Slot::BITS;
+
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
@@ -42,7 +46,7 @@ pub struct Buffer {
     pub(super) len: usize,
     /// The loan that covers it; zero if the CPU may not touch it.
     pub(super) ticket: u64,
-    pub(super) slot: usize,
+    pub(super) slot: Slot,
 }
 
 impl Buffer {
@@ -79,32 +83,32 @@ pub struct Receive<'call, Region> {
 /// NCCL may free a buffer as soon as its request is done, so bytes are lent only for the length of a call.
 #[derive(Debug)]
 pub struct Loans {
-    tickets: Box<[u64]>,
+    tickets: [u64; SLOTS],
     next_ticket: u64,
     writable: bool,
 }
 
 impl Loans {
-    pub(super) fn new(slots: usize, writable: bool) -> Self {
-        Self { tickets: vec![0; slots].into(), next_ticket: 0, writable }
+    pub(super) fn new(writable: bool) -> Self {
+        Self { tickets: [0; SLOTS], next_ticket: 0, writable }
     }
 
     /// Lends the buffers of the request in `slot`. No two loans in a process share a ticket.
     #[inline]
-    pub(super) fn lend(&mut self, slot: usize) -> u64 {
+    pub(super) fn lend(&mut self, slot: Slot) -> u64 {
         const BLOCK: u64 = 1 << 24;
         static NEXT_BLOCK: AtomicU64 = AtomicU64::new(BLOCK);
         if self.next_ticket.is_multiple_of(BLOCK) {
             self.next_ticket = NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed);
         }
-        self.tickets[slot] = self.next_ticket;
-        self.next_ticket += 1;
-        self.tickets[slot]
+        let ticket = self.next_ticket;
+        (self.tickets[usize::from(slot)], self.next_ticket) = (ticket, ticket + 1);
+        ticket
     }
 
     #[inline]
-    pub(super) fn end(&mut self, slot: usize) {
-        self.tickets[slot] = 0;
+    pub(super) fn end(&mut self, slot: Slot) {
+        self.tickets[usize::from(slot)] = 0;
     }
 
     #[inline]
@@ -112,7 +116,7 @@ impl Loans {
         if buffer.is_empty() {
             return Some(std::ptr::dangling_mut());
         }
-        let lent = buffer.ticket != 0 && self.tickets.get(buffer.slot) == Some(&buffer.ticket);
+        let lent = buffer.ticket != 0 && self.tickets[usize::from(buffer.slot)] == buffer.ticket;
         lent.then(|| std::ptr::with_exposed_provenance_mut(buffer.address))
     }
 

@@ -98,7 +98,7 @@ impl Net for Braid {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         sender: &mut Self::Sender,
         buffer: Buffer,
@@ -113,7 +113,7 @@ impl Net for Braid {
     }
 
     /// A receive is reported only on real arrival, even if `polled`: a fence needs the record of what came.
-    #[inline]
+    #[inline(always)]
     fn receive(
         receiver: &mut Self::Receiver,
         group: &[Receive<'_, link::Region>],
@@ -136,7 +136,7 @@ impl Net for Braid {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn test_send(sender: &mut Self::Sender, request: &mut Request, loans: &mut Loans) -> Result<Poll<()>> {
         match (sender, request) {
             (End::Link(link), Request::LinkSend(id)) => link.test(*id),
@@ -145,7 +145,7 @@ impl Net for Braid {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn test_receive(
         receiver: &mut Self::Receiver,
         request: &mut Request,

@@ -118,6 +118,7 @@ impl Receiver {
     }
 
     /// Posts tagged buffers, and gives the slot to test.
+    #[inline(never)]
     pub fn receive(
         &mut self,
         group: impl Iterator<Item = (i32, Buffer)> + Clone,
@@ -131,6 +132,7 @@ impl Receiver {
         Ok(self.posted.post(group.map(|(tag, buffer)| (tag, Target { buffer, polled }))))
     }
 
+    #[inline(never)]
     pub fn test(&mut self, slot: usize, sizes: &mut [usize], loans: &mut Loans) -> Result<Poll<()>> {
         while !self.posted.is_full(slot) {
             self.control.check()?;

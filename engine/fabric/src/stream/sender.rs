@@ -56,6 +56,7 @@ impl Sender {
     }
 
     /// Starts a send, and gives the number to test.
+    #[inline(never)]
     pub fn send(&mut self, buffer: Buffer, tag: i32, loans: &Loans) -> Result<Option<u64>> {
         if self.unlooked_bytes >= LOOK_AFTER_BYTES || self.held_tags.contains(&tag) {
             self.look();
@@ -78,6 +79,7 @@ impl Sender {
         Ok(Some(number))
     }
 
+    #[inline(never)]
     pub fn test(&mut self, number: u64, loans: &Loans) -> Result<Poll<()>> {
         if number >= self.written {
             self.write(loans);

@@ -23,6 +23,7 @@ impl Link {
     }
 
     #[cold]
+    #[inline(never)]
     pub(super) fn handle_event<W: Wire>(
         &mut self,
         id: StrandId,

@@ -188,7 +188,9 @@ pub struct Link {
     live: Vec<StrandId>,
     /// Those of them that should get new work.
     carriers: Vec<StrandId>,
-    /// Counts changes to those two lists.
+    /// The first carrier, unless that is the socket.
+    lead: Option<StrandId>,
+    /// Counts changes to those lists.
     generation: u64,
     losses: Vec<Loss>,
     last_tended: Option<Nanos>,
@@ -224,6 +226,7 @@ impl Link {
             open: false,
             live: Vec::new(),
             carriers: Vec::new(),
+            lead: None,
             generation: 0,
             losses: Vec::new(),
             last_tended: None,
@@ -276,6 +279,7 @@ impl Link {
     }
 
     /// Ends the link for good, and stops every strand. The first failure stands.
+    #[cold]
     pub fn fail(&mut self, failure: Failure, wire: &mut impl Wire) {
         if self.failure.is_some() {
             return;
@@ -300,6 +304,11 @@ impl Link {
     }
 
     #[inline]
+    pub(crate) fn lead(&self) -> Option<StrandId> {
+        self.lead
+    }
+
+    #[inline]
     pub(crate) fn generation(&self) -> u64 {
         self.generation
     }
@@ -320,6 +329,7 @@ impl Link {
     }
 
     /// Sends control messages. During set-up only the socket carries them.
+    #[inline(never)]
     pub(crate) fn flush(&mut self, wire: &mut impl Wire) {
         let (strands, open, socket_usable) = (&self.strands, self.open, self.socket_usable);
         let usable = |path: usize| match strands[path].role {
@@ -374,6 +384,7 @@ impl Link {
         let best = self.live.iter().map(standing).min();
         self.carriers.clear();
         self.carriers.extend(self.live.iter().filter(|id| Some(standing(id)) == best));
+        self.lead = self.carriers.first().copied().filter(|id| of(id).role != Role::Socket);
         self.generation += 1;
     }
 }

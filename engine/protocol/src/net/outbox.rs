@@ -89,6 +89,7 @@ impl Outbox {
         }
     }
 
+    #[inline(never)]
     fn hand_out(&mut self, link: &mut Link, wire: &mut impl SendWire) {
         self.scheduler.follow(link);
         while let Some(next) = self.waiting.front_mut() {
@@ -132,19 +133,26 @@ impl Outbox {
         }
     }
 
-    /// Counts a strand's oldest piece as delivered, and gives its length.
-    #[inline]
-    fn land(&mut self, link: &mut Link, strand: StrandId) -> u64 {
+    /// Counts a strand's oldest pieces as delivered, for as long as they `are_in`, and gives their length.
+    #[inline(always)]
+    fn land(&mut self, link: &mut Link, strand: StrandId, are_in: impl Fn(u64, u64) -> bool) -> u64 {
         let flights = &mut self.strands[usize::from(strand)];
-        let Some((_, stretch)) = flights.flying.pop_front() else { return 0 };
-        flights.acked += 1;
-        let message = &mut self.messages[usize::from(stretch.id)];
-        message.unacked = message.unacked.saturating_sub(1);
-        let counters = link.count(strand);
-        counters.pieces += 1;
-        counters.bytes += u64::from(stretch.len);
-        link.progressed();
-        stretch.len.into()
+        let (before, mut bytes) = (flights.acked, 0);
+        while let Some((_, stretch)) =
+            flights.flying.pop_front_if(|(position, _)| are_in(*position, flights.acked))
+        {
+            flights.acked += 1;
+            bytes += u64::from(stretch.len);
+            let message = &mut self.messages[usize::from(stretch.id)];
+            message.unacked = message.unacked.saturating_sub(1);
+        }
+        if flights.acked > before {
+            let counters = link.count(strand);
+            counters.pieces += flights.acked - before;
+            counters.bytes += bytes;
+            link.progressed();
+        }
+        bytes
     }
 }
 
@@ -155,10 +163,7 @@ impl<W: SendWire> Traffic<W> for Outbox {
 
     #[inline]
     fn acked(&mut self, link: &mut Link, strand: StrandId, position: u64, wire: &mut W) {
-        let mut bytes = 0;
-        while self.strands[usize::from(strand)].flying.front().is_some_and(|&(at, _)| at <= position) {
-            bytes += self.land(link, strand);
-        }
+        let bytes = self.land(link, strand, |at, _| at <= position);
         self.scheduler.acked(strand, bytes, wire);
     }
 
@@ -183,9 +188,7 @@ impl<W: SendWire> Traffic<W> for Outbox {
         if unacknowledged > flights.flying.len() as u64 {
             return Err(Failure::Protocol("a fence counts more pieces than were sent"));
         }
-        for _ in 0..unacknowledged {
-            self.land(link, strand);
-        }
+        self.land(link, strand, |_, landed| landed < arrivals);
         let flights = &mut self.strands[usize::from(strand)];
         flights.acked = 0;
         while let Some((_, stretch)) = flights.flying.pop_back() {

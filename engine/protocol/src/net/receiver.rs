@@ -3,7 +3,7 @@
 use super::{
     Buffer, BufferId, GROUP_SIZE, GROUPS, Offer, POLLS_PER_TENDING, Part, Piece, ReceiveWire, slot_of,
 };
-use crate::link::{Config, Failure, Link, Role, Traffic};
+use crate::link::{Config, Failure, Link, Traffic};
 use crate::{Control, StrandId};
 
 const MISFIT: Failure = Failure::Protocol("a piece does not fit any buffer on offer");
@@ -50,7 +50,7 @@ impl Receiver {
     }
 
     /// Offers 1 to 8 buffers, and gives the slot to test. `None` means that the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         buffers: impl ExactSizeIterator<Item = Buffer>,
@@ -64,17 +64,16 @@ impl Receiver {
         if group.count != 0 {
             return Ok(None);
         }
-        (group.number, group.unfilled, group.strands) = (number, 0, 0);
+        (group.number, group.strands) = (number, 0);
+        group.count = count.clamp(1, GROUP_SIZE).try_into().unwrap_or(0);
+        group.unfilled = u8::MAX >> (8 - group.count);
         for ((place, fill), buffer) in group.buffers.iter_mut().zip(&mut group.fills).zip(buffers) {
             (*place, *fill) = (buffer, Fill::default());
-            group.unfilled |= 1 << group.count;
-            group.count += 1;
         }
         // If the slot's last group finished without its written offer, that may still land on top of this one.
         let slot_is_safe = !std::mem::take(&mut group.offered_twice);
-        let strand =
-            self.link.carriers().first().filter(|&&id| slot_is_safe && self.link.role(id) != Role::Socket);
-        if !strand.is_some_and(|&strand| wire.write_offers(strand, number, &group.buffers[..count])) {
+        let strand = self.link.lead().filter(|_| slot_is_safe);
+        if !strand.is_some_and(|strand| wire.write_offers(strand, number, &group.buffers[..count])) {
             group.tell(&mut self.link, wire);
             self.link.flush(wire);
         }
@@ -99,14 +98,15 @@ impl Receiver {
         if group.unfilled != 0 {
             return self.link.failure().map_or(Ok(None), Err);
         }
-        for (size, fill) in sizes.iter_mut().zip(&group.fills) {
-            *size = fill.arrived as usize;
+        match sizes {
+            [only] => *only = group.fills[0].arrived as usize,
+            _ => sizes.iter_mut().zip(&group.fills).for_each(|(size, fill)| *size = fill.arrived as usize),
         }
         group.count = 0;
         Ok(Some(group.strands))
     }
 
-    #[inline]
+    #[inline(never)]
     fn progress(&mut self, wire: &mut impl ReceiveWire) {
         self.polls += 1;
         if self.polls >= POLLS_PER_TENDING || self.link.is_urgent() {

@@ -1,7 +1,8 @@
 //! The sending end: matches messages to offers, and reports them done.
 
 use super::outbox::{Message, Outbox};
-use super::{Buffer, BufferId, GROUP_SIZE, POLLS_PER_TENDING, SendWire, slot_of};
+use super::{Buffer, BufferId, GROUP_SIZE, Offer, POLLS_PER_TENDING, SendWire, slot_of};
+use crate::StrandId;
 use crate::link::{Config, Failure, Link};
 use crate::schedule::pace::WORTH_TIMING;
 
@@ -45,7 +46,7 @@ impl Sender {
         let others_in_flight = self.outbox.held > 0;
         self.outbox.accept(id, Message { source, group: self.group, unacked: 1, held: true });
         self.taken |= 1 << index;
-        if self.taken.count_ones() == u32::from(count) {
+        if u32::from(self.taken) + 1 == 1 << count {
             (self.group, self.taken) = (self.group.wrapping_add(1), 0);
         }
         // A caller with other sends in flight is about to test them, and small sends can share that doorbell.
@@ -55,17 +56,23 @@ impl Sender {
         Ok(Some(id))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_offer(&mut self, tag: i32, wire: &mut impl SendWire) -> Option<usize> {
         let (group, slot) = (self.group, slot_of(self.group));
+        let offers = &mut self.outbox.offers[slot];
         if self.outbox.whole[slot] != group {
-            let offers = &mut self.outbox.offers[slot];
-            self.link.live().iter().find(|&&strand| wire.read_offers(strand, group, offers))?;
+            match *self.link.live() {
+                [only] => wire.read_offers(only, group, offers).then_some(())?,
+                ref several => read_any(several, group, offers, wire)?,
+            }
             self.outbox.whole[slot] = group;
         }
-        let offers = &self.outbox.offers[slot];
-        let mut on_offer = offers.iter().take(offers[0].count.into()).enumerate();
-        let (index, _) = on_offer.find(|&(index, offer)| offer.tag == tag && self.taken & 1 << index == 0)?;
+        let fits = |index: usize| offers[index].tag == tag && self.taken & 1 << index == 0;
+        let index = if fits(0) {
+            0
+        } else {
+            (1..GROUP_SIZE.min(offers[0].count.into())).find(|&index| fits(index))?
+        };
         (!self.outbox.messages[slot * GROUP_SIZE + index].held).then_some(index)
     }
 
@@ -74,17 +81,7 @@ impl Sender {
     pub fn test(&mut self, id: BufferId, wire: &mut impl SendWire) -> Result<bool, Failure> {
         let id = usize::from(id);
         if self.outbox.messages[id].unacked != 0 {
-            let mut index = 0;
-            while let Some(&strand) = self.link.live().get(index) {
-                if self.outbox.is_flying(strand) {
-                    self.link.poll(strand, &mut self.outbox, wire);
-                }
-                index += 1;
-            }
-            if self.outbox.messages[id].unacked != 0 || self.outbox.backlog >= WORTH_TIMING.into() {
-                self.outbox.pump(&mut self.link, wire);
-            }
-            self.count_poll(wire);
+            self.progress(id, wire);
             if self.outbox.messages[id].unacked != 0 {
                 return self.link.failure().map_or(Ok(false), Err);
             }
@@ -94,7 +91,22 @@ impl Sender {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(never)]
+    fn progress(&mut self, id: usize, wire: &mut impl SendWire) {
+        let mut index = 0;
+        while let Some(&strand) = self.link.live().get(index) {
+            if self.outbox.is_flying(strand) {
+                self.link.poll(strand, &mut self.outbox, wire);
+            }
+            index += 1;
+        }
+        if self.outbox.messages[id].unacked != 0 || self.outbox.backlog >= WORTH_TIMING.into() {
+            self.outbox.pump(&mut self.link, wire);
+        }
+        self.count_poll(wire);
+    }
+
+    #[inline(always)]
     fn count_poll(&mut self, wire: &mut impl SendWire) {
         self.polls += 1;
         if self.polls >= POLLS_PER_TENDING || self.link.is_urgent() {
@@ -127,4 +139,14 @@ impl Sender {
         self.outbox.held > 0
             && self.outbox.messages.iter().any(|it| it.unacked != 0 && it.source.region == region)
     }
+}
+
+#[inline(never)]
+fn read_any(
+    strands: &[StrandId],
+    group: u64,
+    into: &mut [Offer; GROUP_SIZE],
+    wire: &mut impl SendWire,
+) -> Option<()> {
+    strands.iter().any(|&strand| wire.read_offers(strand, group, into)).then_some(())
 }

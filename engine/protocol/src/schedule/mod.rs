@@ -112,6 +112,7 @@ impl Scheduler {
         }
     }
 
+    #[inline(never)]
     fn measure(&mut self, strand: StrandId, bytes: u64, wire: &mut impl Wire) {
         let now = wire.now();
         self.paces[usize::from(strand)].sample(bytes, now);

@@ -12,6 +12,7 @@ const EXPLORE_AFTER: f32 = 16.0;
 /// Each strand's share is what lets them all finish the backlog together. Of those with a share and with room,
 /// the one that would finish this piece first takes it. `None` means that waiting is faster.
 #[allow(clippy::cast_possible_truncation, reason = "the cast saturates, and is then clamped")]
+#[inline(never)]
 pub(crate) fn pick(
     carriers: &[StrandId],
     paces: &mut [Pace],

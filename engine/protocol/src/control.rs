@@ -45,6 +45,8 @@ pub enum Cause {
     PortDown,
     /// It could not be made or connected.
     Refused,
+    /// It is a standby whose NIC cannot reach the link's memory. It is not tried again.
+    Unfit,
     /// It is no longer needed, or is to be drawn anew.
     Retired,
 }

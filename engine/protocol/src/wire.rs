@@ -10,6 +10,9 @@ use crate::{Cause, Endpoint, Frame, Nanos, StrandId};
 pub trait Wire {
     fn now(&self) -> Nanos;
 
+    /// How many flows may be sharing this end's ports, as far as is known.
+    fn crowd(&self) -> u32;
+
     /// Starts slow work. [`Event::Built`], [`Event::Done`] or [`Event::Refused`] answers it.
     fn start(&mut self, strand: StrandId, chore: Chore);
 

@@ -98,7 +98,7 @@ impl<N: Net> Comm<N> {
         body: impl FnOnce(&Self, &mut Driver<N>) -> Result<()>,
     ) -> Status {
         // SAFETY: the caller's promise.
-        let Some(comm) = (unsafe { comm.as_ref() }) else { return report(&null_argument(call)) };
+        let Some(comm) = (unsafe { comm.as_ref() }) else { return refuse_null(call) };
         // SAFETY: only data calls reach the driver, one at a time.
         let driver = unsafe { &mut *comm.driver.get() };
         match catch(call, || body(comm, driver)) {
@@ -159,6 +159,12 @@ fn null_argument(call: &str) -> Error {
 }
 
 #[cold]
+#[inline(never)]
+fn refuse_null(call: &str) -> Status {
+    report(&null_argument(call))
+}
+
+#[cold]
 fn wrong_end(call: &str) -> Error {
     Error::new(ErrorKind::Usage, format_args!("{call} was called on the wrong end of a connection"))
 }
@@ -207,6 +213,11 @@ fn group_size(count: c_int) -> Result<usize> {
 /// Lengths come back from `test` as `int`.
 const LONGEST: usize = c_int::MAX as usize;
 
+#[cold]
+fn too_long(len: usize) -> Error {
+    bad_argument(format_args!("a send of {len} bytes is over the limit of {LONGEST}"))
+}
+
 pub(super) unsafe extern "C" fn isend<N: Net>(
     comm: Opaque,
     data: *mut c_void,
@@ -221,9 +232,7 @@ pub(super) unsafe extern "C" fn isend<N: Net>(
         request.write(null_mut());
         Comm::<N>::drive(comm.cast(), "isend", |comm, driver| {
             if len > LONGEST {
-                return Err(bad_argument(format_args!(
-                    "a send of {len} bytes is over the limit of {LONGEST}"
-                )));
+                return Err(too_long(len));
             }
             request.write(comm.start(driver, len, |end, loans, slot, ticket| {
                 let End::Sending(sender) = end else { return Err(wrong_end("isend")) };
@@ -328,7 +337,7 @@ pub(super) unsafe extern "C" fn test<N: Net>(request: Opaque, done: *mut c_int, 
         match request.cast::<Stub<N>>().as_ref() {
             Some(stub) if stub.sending => test_send(stub, done, sizes),
             Some(stub) => test_receive(stub, done, sizes),
-            None => report(&null_argument("test")),
+            None => refuse_null("test"),
         }
     }
 }

@@ -51,6 +51,8 @@ pub struct Config {
     /// Whether this device has reached this peer before. If so, a dead path at set-up is an outage, and not a
     /// mistake in the fabric.
     pub reached_before: bool,
+    /// Whether the socket would die with the device. Nothing could then arrange a standby, so one is kept live.
+    pub keeps_standby: bool,
     /// How long requests wait with every path gone.
     pub give_up: Nanos,
     /// Where every sequence starts, at both ends. Not zero, which fresh memory holds.
@@ -64,7 +66,7 @@ pub enum Failure {
     Unreachable,
     /// Every path stayed gone for this long.
     GaveUp(Nanos),
-    /// The peer closed, failed or died.
+    /// The peer closed, failed or died; or its socket was reset, and then every strand fell silent.
     PeerEnded,
     /// A strand reported [`Event::Fatal`].
     Fatal(StrandId),
@@ -199,6 +201,10 @@ pub struct Link {
     /// Whether something is under way that each poll should attend to.
     urgent: bool,
     socket_usable: bool,
+    /// Time since the socket was reset, until the peer shows that it outlived that.
+    since_reset: Option<Nanos>,
+    /// Since when no member has been heard.
+    unheard_since: Option<Nanos>,
     /// Time since the peer is known to have ended.
     peer_ended: Option<Nanos>,
     failure: Option<Failure>,
@@ -233,6 +239,8 @@ impl Link {
             pathless: 0,
             urgent: true,
             socket_usable: true,
+            since_reset: None,
+            unheard_since: None,
             peer_ended: None,
             failure: None,
         }
@@ -275,7 +283,7 @@ impl Link {
 
     /// Hears that the socket was reset. The peer has most likely died, so it gets little time to show otherwise.
     pub fn socket_was_reset(&mut self) {
-        self.config.give_up = self.config.give_up.min(watch::SILENCE_LIMIT / 2);
+        self.since_reset = Some(0);
     }
 
     /// Ends the link for good, and stops every strand. The first failure stands.

@@ -11,6 +11,10 @@ const LONGEST_RETRY: Nanos = 2_500 * MILLISECOND;
 const STABLE_AFTER: Nanos = 30 * SECOND;
 const FIRST_HOLD: Nanos = 10 * MILLISECOND;
 const LONGEST_HOLD: Nanos = 60 * SECOND;
+/// Congestion comes back, so what a stall taught is unlearnt slowly.
+const STALL_FORGOTTEN_AFTER: Nanos = 3_600 * SECOND;
+/// Standbys start this far apart, in the order of the plan, so that the nearest that works is chosen.
+const STANDBY_STAGGER: Nanos = 25 * MILLISECOND;
 /// Standbys are tried once every member has been silent for this long. An answer convicts the members.
 const STANDBY_AFTER: Nanos = 100 * MILLISECOND;
 /// An unused standby is kept for this long, in case the members are lost again.
@@ -32,6 +36,7 @@ pub(super) struct History {
     lost: Option<(Nanos, Cause)>,
     /// Whether it has had an error, a port event or the full silence. TCP waits until every strand has.
     written_off: bool,
+    unfit: bool,
 }
 
 impl History {
@@ -73,6 +78,7 @@ impl Link {
             return;
         }
         history.written_off = cause != Cause::Stalled;
+        history.unfit |= cause == Cause::Unfit;
         history.lost.get_or_insert((now, cause));
         if !was_live {
             // At set-up the wire has already retried what is worth retrying.
@@ -80,12 +86,15 @@ impl Link {
             history.failures = history.failures.saturating_add(step);
             return;
         }
-        if now.saturating_sub(history.live_since) >= STABLE_AFTER {
-            (history.flaps, watch.stalls) = (0, 0);
+        let lived = now.saturating_sub(history.live_since);
+        if lived >= STABLE_AFTER {
+            history.flaps = 0;
         }
+        watch.stalls =
+            watch.stalls.saturating_sub((lived / STALL_FORGOTTEN_AFTER).try_into().unwrap_or(u32::MAX));
         history.hold = (FIRST_HOLD << history.flaps.min(16)).min(LONGEST_HOLD);
         history.flaps += 1;
-        watch.stalls += u32::from(cause == Cause::Stalled);
+        watch.stalls = (watch.stalls + 2 * u32::from(cause == Cause::Stalled)).min(8);
     }
 
     pub(super) fn probe_limit(&self, strand: &Strand) -> Nanos {
@@ -123,29 +132,40 @@ impl Link {
         // A member that is being drawn anew, or was only suspected, may well be back in a moment.
         let member_expected =
             strands().any(|it| it.role.is_member() && it.state != State::Live && it.history.lost.is_none());
-        let wants_standby = !member_heard && !member_expected && self.chosen_standby().is_none();
         let members_stable =
             live(0).any(|it| !it.suspect && now.saturating_sub(it.history.live_since) >= STANDBY_LINGERS);
         let no_rdma = live(0).chain(live(1)).next().is_none();
         let wants_socket = no_rdma
             && self.config.socket_carries
             && self.socket_usable
-            && strands().all(|it| it.role == Role::Socket || it.history.written_off);
+            && strands().all(|it| it.role == Role::Socket || it.history.written_off || it.history.unfit);
+        // With a standby to keep, each is tried in its turn, but only an outage is worth trying again.
+        let trying = strands().any(|it| it.role == Role::Standby && it.state != State::Idle);
+        let mut wants_one_to_keep = self.config.keeps_standby && !trying;
+        let in_need = !member_heard && !member_expected;
+        let was_in_need = self.unheard_since.is_some();
+        self.unheard_since = in_need.then(|| self.unheard_since.unwrap_or(now));
+        let mut turn = self.unheard_since.filter(|_| self.chosen_standby().is_none());
 
         for id in self.ids() {
-            let strand = self.strand(id);
-            let (wanted, unwanted) = match strand.role {
-                Role::Member | Role::Bonded { .. } => (true, false),
-                Role::Standby => (wants_standby, members_stable),
-                Role::Socket => (wants_socket, !no_rdma),
-            };
-            if strand.role == Role::Standby && members_stable {
-                (strand.history.written_off, strand.history.failures) = (false, 0);
+            let keeps_standby = self.config.keeps_standby;
+            let Strand { role, state, history, .. } = self.strand(id);
+            if *role == Role::Standby && in_need && !was_in_need {
+                (history.written_off, history.failures) = (false, 0);
             }
-            match strand.state {
-                State::Idle if wanted && strand.history.due(no_rdma) <= now => {
-                    self.begin(id, Chore::Build, wire)
+            let (wanted, unwanted) = match role {
+                Role::Member | Role::Bonded { .. } => (true, false),
+                Role::Standby if history.unfit => (false, true),
+                Role::Standby => {
+                    let is_its_turn = turn.is_some_and(|turn| turn <= now);
+                    turn = turn.map(|turn| turn + STANDBY_STAGGER);
+                    let to_keep = history.failures == 0 && std::mem::take(&mut wants_one_to_keep);
+                    (is_its_turn || to_keep, members_stable && !keeps_standby)
                 }
+                Role::Socket => (wants_socket && was_in_need, !no_rdma),
+            };
+            match state {
+                State::Idle if wanted && history.due(no_rdma) <= now => self.begin(id, Chore::Build, wire),
                 State::Live if unwanted => self.shut(id, Cause::Retired, traffic, wire),
                 _ => {}
             }

@@ -11,6 +11,8 @@ const HEARTBEAT: Nanos = 100 * MILLISECOND;
 const LAST_WORDS: Nanos = 250 * MILLISECOND;
 /// A strand that has been live for this long is a path, even if no data has moved on it.
 const TRUSTED_AFTER: Nanos = 2 * SECOND;
+/// A peer whose NIC still answers this long after its socket was reset is alive, and something between did that.
+const OUTLIVED_AFTER: Nanos = 5 * SECOND;
 /// A loss is told when traffic resumes, or after this long.
 const TELL_LOSS_AFTER: Nanos = 2 * SECOND;
 
@@ -100,7 +102,7 @@ impl Link {
                 continue;
             }
             let activity = wire.activity(id);
-            let alive = strand.watch.observe(activity, strand.arrivals, step);
+            let alive = strand.watch.observe(activity, strand.arrivals, step, wire.crowd());
             if strand.state == State::Live {
                 any_alive |= alive && strand.role != Role::Socket;
             } else if activity.acked > 0 && strand.role == Role::Standby && self.chosen_standby().is_some() {
@@ -111,6 +113,9 @@ impl Link {
                 self.shut(id, Cause::Silent, traffic, wire);
             }
         }
+
+        self.since_reset =
+            self.since_reset.map(|since| since + step).filter(|&since| since < OUTLIVED_AFTER || !any_alive);
 
         let any_suspect = self.strands.iter().any(|it| it.state == State::Live && it.watch.is_suspect());
         for id in self.ids() {
@@ -166,7 +171,9 @@ impl Link {
             _ => self.pathless += waited,
         }
         let has_path = carrier.is_some_and(|it| it.role != Role::Socket);
-        if self.pathless >= self.config.give_up && !has_path {
+        if self.since_reset.is_some() && self.pathless >= LAST_WORDS && !has_path {
+            self.fail(Failure::PeerEnded, wire);
+        } else if self.pathless >= self.config.give_up && !has_path {
             self.fail(Failure::GaveUp(self.pathless), wire);
         }
     }

@@ -1,9 +1,13 @@
 //! Tells a silent strand from a slow one.
 
-use crate::{Activity, MILLISECOND, Nanos, SECOND};
+use crate::{Activity, MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 /// No strand is called stalled sooner than this.
 const LEAST_PATIENCE: Nanos = 2 * MILLISECOND;
+/// A piece may wait this long for each other flow on its port, with no warning from earlier waits.
+const TURN: Nanos = 100 * MICROSECOND;
+/// Neither a crowd nor false alarms raise the least patience above this.
+const MOST_LEAST_PATIENCE: Nanos = 128 * MILLISECOND;
 /// A strand is stalled after this many of its own longest recent waits.
 const PATIENCE_IN_WAITS: Nanos = 8;
 /// With no sibling to compare with, a strand is lost after this much silence, or more if it is slow.
@@ -25,7 +29,8 @@ pub(super) struct Watch {
     waits: u32,
     /// The silence when a sibling was first heard, and how often since.
     witness: Option<(Nanos, u32)>,
-    /// Doubles the least patience, once for each recent stall.
+    crowd: u32,
+    /// Each stall may have been a false alarm, and doubles the least patience.
     pub stalls: u32,
 }
 
@@ -40,6 +45,7 @@ impl Watch {
             longest_wait,
             waits: 0,
             witness: None,
+            crowd: 0,
             stalls: 0,
         }
     }
@@ -50,7 +56,8 @@ impl Watch {
     }
 
     /// Looks at a strand that was just polled, `step` after the last look. Tells whether it showed life.
-    pub fn observe(&mut self, activity: Activity, arrivals: u64, step: Nanos) -> bool {
+    pub fn observe(&mut self, activity: Activity, arrivals: u64, step: Nanos, crowd: u32) -> bool {
+        self.crowd = crowd;
         let heard = activity.acked + arrivals;
         let alive = std::mem::replace(&mut self.heard, heard) != heard;
         if alive {
@@ -72,7 +79,8 @@ impl Watch {
     }
 
     pub fn patience(&self) -> Nanos {
-        (LEAST_PATIENCE << self.stalls.min(5)).max(PATIENCE_IN_WAITS * self.longest_wait).min(self.limit())
+        let least = LEAST_PATIENCE.max(TURN * Nanos::from(self.crowd)) << self.stalls.min(8);
+        least.min(MOST_LEAST_PATIENCE).max(PATIENCE_IN_WAITS * self.longest_wait).min(self.limit())
     }
 
     pub fn limit(&self) -> Nanos {

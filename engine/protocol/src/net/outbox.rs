@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::{Buffer, BufferId, GROUP_SIZE, GROUPS, Offer, Piece, SendWire, Write, slot_of};
 use crate::link::{Config, Failure, Link, Role, Traffic};
 use crate::schedule::Scheduler;
-use crate::schedule::pace::GRAIN;
+use crate::schedule::pace::{GRAIN, WORTH_TIMING};
 use crate::{Cause, StrandId};
 
 #[derive(Clone, Copy, Default)]
@@ -43,6 +43,10 @@ pub(super) struct Outbox {
     /// Bytes that no strand has taken yet.
     pub backlog: u64,
     waiting: VecDeque<Stretch>,
+    /// Whether anything waits for a strand or for a doorbell.
+    needs_pump: bool,
+    /// Offers of a group that is coming by control messages. Keys change a whole group at a time.
+    incoming: [Offer; GROUP_SIZE],
     strands: Vec<Flights>,
     scheduler: Scheduler,
     longest_tail: u32,
@@ -61,6 +65,8 @@ impl Outbox {
             held: 0,
             refused: false,
             backlog: 0,
+            needs_pump: false,
+            incoming: Default::default(),
             waiting: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
             strands: config.plan.iter().map(flights).collect(),
             scheduler: Scheduler::new(&config.plan),
@@ -68,12 +74,37 @@ impl Outbox {
         }
     }
 
-    #[inline]
-    pub fn accept(&mut self, id: BufferId, message: Message) {
+    /// Takes a message in. It reaches the NIC at the next pump.
+    #[inline(always)]
+    pub fn accept(&mut self, id: BufferId, message: Message, link: &Link, wire: &mut impl SendWire) {
         self.messages[usize::from(id)] = message;
         self.held += 1;
-        self.backlog += u64::from(message.source.len);
-        self.waiting.push_back(Stretch { id, offset: 0, len: message.source.len });
+        self.needs_pump = true;
+        let (stretch, source) = (Stretch { id, offset: 0, len: message.source.len }, &message.source);
+        // A small message on a link with one strand has nothing to be decided.
+        match self
+            .scheduler
+            .only_strand(link)
+            .filter(|_| stretch.len < WORTH_TIMING && self.waiting.is_empty())
+        {
+            Some(strand) if wire.has_room(strand) => {
+                self.launch(strand, stretch, source, wire);
+                self.scheduler.posted_untimed(strand, stretch.len);
+            }
+            _ => {
+                self.backlog += u64::from(stretch.len);
+                self.waiting.push_back(stretch);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn launch(&mut self, strand: StrandId, stretch: Stretch, source: &Buffer, wire: &mut impl SendWire) {
+        let Stretch { id, offset, len } = stretch;
+        let target = &self.offers[usize::from(id) / GROUP_SIZE][usize::from(id) % GROUP_SIZE];
+        let position = wire
+            .write(strand, Write { piece: Piece::new(id, offset, len, source.len), offset, source, target });
+        self.strands[usize::from(strand)].flying.push_back((position, stretch));
     }
 
     #[inline]
@@ -84,7 +115,7 @@ impl Outbox {
     /// Hands waiting stretches to strands, with one doorbell for each strand.
     #[inline]
     pub fn pump(&mut self, link: &mut Link, wire: &mut impl SendWire) {
-        if !self.waiting.is_empty() {
+        if self.needs_pump {
             self.hand_out(link, wire);
         }
     }
@@ -112,15 +143,12 @@ impl Outbox {
                 message.unacked += 1;
             }
             self.backlog -= u64::from(len);
-            let (piece, source) = (Piece::new(id, offset, len, message.source.len), &message.source);
-            let target = &self.offers[usize::from(id) / GROUP_SIZE][usize::from(id) % GROUP_SIZE];
-            let position = wire.write(strand, Write { piece, offset, source, target });
-            self.strands[usize::from(strand)].flying.push_back((position, Stretch { id, offset, len }));
+            let source = message.source;
+            self.launch(strand, Stretch { id, offset, len }, &source, wire);
             self.scheduler.posted(strand, len, wire);
         }
-        for &strand in self.scheduler.carriers() {
-            wire.ring(strand);
-        }
+        link.live().iter().for_each(|&strand| wire.ring(strand));
+        self.needs_pump = !self.waiting.is_empty();
     }
 
     /// Retires a strand that is to be drawn anew, once nothing is in flight on it.
@@ -172,12 +200,10 @@ impl<W: SendWire> Traffic<W> for Outbox {
             return Err(Failure::Protocol("an offer lies outside its group"));
         }
         let slot = slot_of(offer.group);
+        self.incoming[usize::from(offer.index)] = offer;
         // The same group may come again with new keys. An older one has been filled meanwhile.
-        if offer.group.wrapping_sub(self.whole[slot]).cast_signed() >= 0 {
-            self.offers[slot][usize::from(offer.index)] = offer;
-            if offer.index + 1 == offer.count {
-                self.whole[slot] = offer.group;
-            }
+        if offer.index + 1 == offer.count && offer.group.wrapping_sub(self.whole[slot]).cast_signed() >= 0 {
+            (self.offers[slot], self.whole[slot]) = (self.incoming, offer.group);
         }
         Ok(())
     }
@@ -195,6 +221,7 @@ impl<W: SendWire> Traffic<W> for Outbox {
             link.count(strand).resent_bytes += u64::from(stretch.len);
             self.backlog += u64::from(stretch.len);
             self.waiting.push_front(stretch);
+            self.needs_pump = true;
         }
         self.scheduler.emptied(strand);
         Ok(())

@@ -84,7 +84,7 @@ impl Receiver {
 
     /// Makes progress. Once every byte of the group is in place, frees its slot, fills `sizes`, and gives a bit
     /// for each strand that brought a piece, modulo 64.
-    #[inline]
+    #[inline(always)]
     pub fn test(
         &mut self,
         slot: usize,

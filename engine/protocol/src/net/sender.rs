@@ -25,7 +25,7 @@ impl Sender {
     }
 
     /// Starts a send, and gives the id to test. `None` means that no buffer is on offer for it yet.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, source: Buffer, wire: &mut impl SendWire) -> Result<Option<BufferId>, Failure> {
         let Some(index) = self.find_offer(source.tag, wire) else {
             self.outbox.refused = true;
@@ -44,7 +44,12 @@ impl Sender {
         #[allow(clippy::cast_possible_truncation, reason = "32 slots of 8 buffers")]
         let id = (slot * GROUP_SIZE + index) as BufferId;
         let others_in_flight = self.outbox.held > 0;
-        self.outbox.accept(id, Message { source, group: self.group, unacked: 1, held: true });
+        self.outbox.accept(
+            id,
+            Message { source, group: self.group, unacked: 1, held: true },
+            &self.link,
+            wire,
+        );
         self.taken |= 1 << index;
         if u32::from(self.taken) + 1 == 1 << count {
             (self.group, self.taken) = (self.group.wrapping_add(1), 0);
@@ -77,7 +82,7 @@ impl Sender {
     }
 
     /// Makes progress, and tells whether the message's source is free. If so, the id is free too.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, id: BufferId, wire: &mut impl SendWire) -> Result<bool, Failure> {
         let id = usize::from(id);
         if self.outbox.messages[id].unacked != 0 {

@@ -17,6 +17,7 @@ pub(crate) struct Scheduler {
     bonds: Vec<Spread>,
     /// The link's carriers, as of its `generation`.
     offered: Vec<StrandId>,
+    only: Option<StrandId>,
     generation: u64,
     /// Those of them that no measurement keeps idle.
     carriers: Vec<StrandId>,
@@ -37,12 +38,27 @@ impl Scheduler {
         let bond_of = plan.iter().map(bond_of).collect();
         let room = || Vec::with_capacity(plan.len());
         let paces = vec![Pace::new(); plan.len()];
-        Self { paces, bond_of, bonds, offered: room(), generation: 0, carriers: room(), redraws: room() }
+        Self {
+            paces,
+            bond_of,
+            bonds,
+            offered: room(),
+            only: None,
+            generation: 0,
+            carriers: room(),
+            redraws: room(),
+        }
     }
 
-    #[inline]
-    pub fn carriers(&self) -> &[StrandId] {
-        &self.carriers
+    /// The link's carrier, if it has just one and that is known here.
+    #[inline(always)]
+    pub fn only_strand(&self, link: &Link) -> Option<StrandId> {
+        self.only.filter(|_| self.generation == link.generation())
+    }
+
+    #[inline(always)]
+    pub fn posted_untimed(&mut self, strand: StrandId, len: u32) {
+        self.paces[usize::from(strand)].queued += u64::from(len);
     }
 
     /// Catches up with the link's strands.
@@ -57,6 +73,7 @@ impl Scheduler {
     fn catch_up(&mut self, link: &Link) {
         self.generation = link.generation();
         link.carriers().clone_into(&mut self.offered);
+        self.only = self.offered.first().copied().filter(|_| self.offered.len() == 1);
         self.redraws.retain(|strand| link.live().contains(strand));
         for (index, bond) in self.bonds.iter_mut().enumerate() {
             let in_bond = |strand: &&StrandId| self.bond_of[usize::from(**strand)] == Some(index);
@@ -91,7 +108,7 @@ impl Scheduler {
 
     #[inline]
     pub fn posted(&mut self, strand: StrandId, len: u32, wire: &impl Wire) {
-        let several = self.offered.len() > 1;
+        let several = self.only.is_none();
         let pace = &mut self.paces[usize::from(strand)];
         pace.queued += u64::from(len);
         if !pace.is_timing() && (len >= WORTH_TIMING || (several && pace.queued >= WORTH_TIMING.into())) {

@@ -129,6 +129,50 @@ fn another_nic_stands_in_before_tcp_does() {
 }
 
 #[test]
+fn a_socket_that_dies_with_the_device_does_not_stop_a_standby() {
+    let mut run = slow_run(3, &Layout { socket_rail: Some(0), ..Layout::on(1) });
+    run.wait(10 * SECOND).unwrap();
+    assert_eq!(run.network().rails[1].sent, [0], "the kept standby carried data while the member was well");
+    run.network().set_flow(0, CUT);
+    run.wait(SECOND).unwrap();
+    assert!(run.links[0].longest_pause < 250 * MILLISECOND && run.rate(SECOND) > 950.0);
+    run.network().set_flow(0, WHOLE);
+    run.wait(4 * SECOND).unwrap();
+    assert_eq!(run.links[0].sending.end.link.live(), [0, 1]);
+}
+
+#[test]
+fn a_reset_socket_ends_the_link_soon_only_if_the_peer_falls_silent_too() {
+    for (outlives, ends) in [(0, true), (10 * SECOND, false)] {
+        let mut run = slow_run(1, &Layout { socket_carries: false, ..Layout::on(1) });
+        run.links[0].sending.end.link.socket_was_reset();
+        run.wait(outlives).unwrap();
+        run.network().set_flow(0, CUT);
+        assert_eq!(
+            run.wait(1500 * MILLISECOND),
+            if ends { Err(Stop::Failed(0, Failure::PeerEnded)) } else { Ok(()) }
+        );
+    }
+}
+
+#[test]
+fn a_crowd_that_was_announced_raises_no_false_alarm() {
+    let losses = |crowd| {
+        let (mut run, mut layout) = (Run::new(1, [Rail::gbit(400), Rail::gbit(400)]), Layout::on(2));
+        layout.manner.crowd = crowd;
+        run.add_link(&layout, Workload::of(u64::MAX, 4096));
+        run.open().unwrap();
+        run.wait(10 * MILLISECOND).unwrap();
+        // The turns of 255 other flows, on one port.
+        let until = run.now() + 5 * MILLISECOND;
+        run.network().rails[0].pause_until(until);
+        run.wait(20 * MILLISECOND).unwrap();
+        losses(&run)
+    };
+    assert_eq!([0, 256].map(losses), [1, 0]);
+}
+
+#[test]
 fn tcp_takes_over_only_after_500_ms_of_silence_and_leaves_when_rdma_is_back() {
     for (rails, members, loss) in
         [(1, 1), (2, 2), (2, 1)].into_iter().flat_map(|(a, b)| SILENT_LOSSES.map(|loss| (a, b, loss)))

@@ -32,7 +32,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn on(member_rails: usize) -> Self {
-        let manner = Manner { chore_time: MILLISECOND, refusal_chance: 0.0, queue_depth: 128, fences: true };
+        let manner =
+            Manner { chore_time: MILLISECOND, refusal_chance: 0.0, queue_depth: 128, crowd: 0, fences: true };
         let (socket_rail, longest_tail) = (None, None);
         Self {
             member_rails,
@@ -106,6 +107,7 @@ impl Run {
             plan: paths.iter().map(|path| path.role).chain([Role::Socket]).collect(),
             socket_carries: layout.socket_carries,
             reached_before: layout.manner.refusal_chance > 0.0,
+            keeps_standby: layout.socket_rail == Some(0) && layout.member_rails == 1,
             give_up: 60 * SECOND,
             first_number: layout.first_number,
         };

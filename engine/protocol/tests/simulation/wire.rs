@@ -31,6 +31,7 @@ pub struct Manner {
     pub chore_time: Nanos,
     pub refusal_chance: f64,
     pub queue_depth: u64,
+    pub crowd: u32,
     /// Whether shutting a strand really stops it. Without that there is no fence.
     pub fences: bool,
 }
@@ -160,6 +161,10 @@ impl SimulatedWire {
 impl Wire for SimulatedWire {
     fn now(&self) -> Nanos {
         self.network.borrow().now
+    }
+
+    fn crowd(&self) -> u32 {
+        self.manner.crowd
     }
 
     fn start(&mut self, id: StrandId, chore: Chore) {

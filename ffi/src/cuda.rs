@@ -89,7 +89,9 @@ impl Copier {
         }
     }
 
-    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), CudaError> {
+    /// # Safety
+    /// `address` must be device memory, which no Rust code holds.
+    pub unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<(), CudaError> {
         // SAFETY: as in `read`.
         unsafe {
             call!(

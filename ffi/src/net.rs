@@ -76,3 +76,21 @@ pub fn unanswered_for(socket: impl AsFd) -> Duration {
     let since_heard = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
     Duration::from_millis(if unanswered { since_heard.into() } else { 0 })
 }
+
+/// Keeps retransmissions at most 2 s apart, so that a connection wakes soon after its path returns. Linux before
+/// 6.15 cannot, and doubles the wait each time. Either way the kernel no longer gives up by itself.
+pub fn retransmit_often(socket: impl AsFd) {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    for (option, millis) in [(libc::TCP_USER_TIMEOUT, 86_400_000_u32), (TCP_RTO_MAX_MS, 2_000)] {
+        // SAFETY: each option takes four bytes.
+        unsafe {
+            libc::setsockopt(
+                socket.as_fd().as_raw_fd(),
+                libc::IPPROTO_TCP,
+                option,
+                (&raw const millis).cast(),
+                4,
+            )
+        };
+    }
+}

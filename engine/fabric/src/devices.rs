@@ -1,5 +1,7 @@
 //! The choice between RDMA and TCP, and the devices that NCCL sees.
 
+use std::path::PathBuf;
+
 use braid_ffi::net::InterfaceAddress;
 use braid_protocol::net::GROUP_SIZE;
 use nccl_plugin_api::Result;
@@ -13,6 +15,13 @@ pub(crate) struct Devices {
     /// Under TCP, the devices. Under RDMA, the first carries set-up.
     interfaces: Vec<InterfaceAddress>,
     rdma: Option<Inventory>,
+    setup_stack: Stack,
+}
+
+/// An interface and those that it is built on, with the PCI function at the bottom.
+pub(crate) struct Stack {
+    pub interfaces: Vec<String>,
+    pub pci_path: Option<PathBuf>,
 }
 
 impl Devices {
@@ -35,7 +44,15 @@ impl Devices {
                 None
             }
         };
-        Ok(Self { interfaces, rdma })
+        let stack: Vec<_> = sysfs::interface_and_lower(&interfaces[0].name).collect();
+        let pci_path =
+            stack.iter().find_map(|name| sysfs::interface(name).join("device").canonicalize().ok());
+        Ok(Self { interfaces, rdma, setup_stack: Stack { interfaces: stack, pci_path } })
+    }
+
+    /// What set-up runs on under RDMA.
+    pub fn setup_stack(&self) -> &Stack {
+        &self.setup_stack
     }
 
     pub fn rdma(&self) -> Option<&Inventory> {

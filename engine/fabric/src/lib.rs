@@ -18,8 +18,9 @@ mod throttle;
 mod workers;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use nccl_plugin_api::net::Properties;
+use nccl_plugin_api::net::{Flows, Hints, Properties};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 
 use devices::Devices;
@@ -39,7 +40,11 @@ struct Shared {
     host: Host,
     devices: Devices,
     keeper: Keeper,
-    workers: Workers,
+    /// By the rank of their jobs, so that slow and futile ones never hold up those that traffic waits for.
+    workers: [Workers; 3],
+    /// The most flows that NCCL has said to expect at once.
+    crowd: AtomicU32,
+    links_made: AtomicU8,
     /// Limit the lines about strangers, and those about paths.
     stranger_lines: Throttle,
     path_lines: Throttle,
@@ -56,7 +61,9 @@ impl Fabric {
             settings,
             devices,
             keeper: Keeper::default(),
-            workers: Workers::default(),
+            workers: Default::default(),
+            crowd: AtomicU32::new(0),
+            links_made: AtomicU8::new(0),
             stranger_lines: Throttle::new(2),
             path_lines: Throttle::new(32),
         })))
@@ -70,6 +77,16 @@ impl Fabric {
         self.0.devices.properties(device)
     }
 
+    /// A piece may have to wait for every other flow on its port, and that must not look like a stall.
+    pub fn expect(&self, hints: &Hints) {
+        let flows = |it: Flows| it.max_peers.unwrap_or(0).saturating_mul(it.max_per_peer.unwrap_or(1));
+        let crowd = flows(hints.send).max(flows(hints.receive));
+        if self.0.crowd.load(Ordering::Relaxed) < crowd {
+            self.0.crowd.fetch_max(crowd, Ordering::Relaxed);
+            log::debug!("expecting up to {crowd} flows at once");
+        }
+    }
+
     pub fn fuse(&self, members: &[usize]) -> Option<usize> {
         self.0.devices.rdma()?.fuse(members, &self.0.settings)
     }
@@ -77,7 +94,7 @@ impl Fabric {
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        self.0.workers.stop();
+        self.0.workers.iter().for_each(Workers::stop);
     }
 }
 

@@ -26,3 +26,11 @@ pub(crate) fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
     names.sort();
     names
 }
+
+/// An interface, and then what it is a VLAN, macvlan or bond of.
+pub(crate) fn interface_and_lower(name: &str) -> impl Iterator<Item = String> {
+    let lower = |name: &String| {
+        names_in(interface(name)).iter().find_map(|link| link.strip_prefix("lower_").map(str::to_owned))
+    };
+    std::iter::successors(Some(name.to_owned()), lower).take(4)
+}

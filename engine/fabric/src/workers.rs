@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-const MAX_THREADS: usize = 64;
+const MAX_THREADS: usize = 32;
 const LINGER: Duration = Duration::from_millis(500);
 
 type Task = Box<dyn FnOnce() + Send>;
@@ -33,8 +33,8 @@ struct State {
 }
 
 impl Workers {
-    /// Runs a task soon. An `urgent` one is holding up traffic.
-    pub fn run(&self, urgent: bool, task: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    /// Runs a task, in its turn.
+    pub fn run(&self, task: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         let mut state = self.0.state.lock();
         if state.idle <= state.tasks.len() && state.running < MAX_THREADS {
             let pool = self.0.clone();
@@ -48,8 +48,7 @@ impl Workers {
                 Err(_) => {}
             }
         }
-        let place = if urgent { 0 } else { state.tasks.len() };
-        state.tasks.insert(place, Box::new(task));
+        state.tasks.push_back(Box::new(task));
         self.0.stirred.notify_one();
         Ok(())
     }

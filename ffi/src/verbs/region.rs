@@ -159,9 +159,13 @@ impl Block {
         Ok(Self { region: unsafe { domain.register(address, len, Backing::Address, false) }?, pages })
     }
 
-    /// The `count` words at a byte offset, which is a multiple of 8.
-    #[inline]
-    pub fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
+    /// The words at a byte offset, which is a multiple of 8.
+    #[inline(always)]
+    pub fn array<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
+        self.pages.words()[offset / 8..offset / 8 + N].try_into().expect("the slice has N words")
+    }
+
+    fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
         &self.pages.words()[offset / 8..][..count]
     }
 
@@ -191,10 +195,10 @@ impl Block {
         self.region.remote_key
     }
 
-    /// A part of the block, for a work request.
+    /// A part of the block, for the NIC to read or write.
     #[inline]
     pub fn part(&self, offset: usize, len: u32) -> Local {
         assert!(offset + len as usize <= size_of_val(self.pages.words()));
-        Local { address: self.address() + offset as u64, len, key: self.region.local_key, readable: true }
+        Local { address: self.address() + offset as u64, len, key: self.region.local_key, readable: false }
     }
 }

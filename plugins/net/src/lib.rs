@@ -4,7 +4,9 @@ use std::ffi::CStr;
 use std::task::Poll;
 
 use braid_fabric::{Connecting, Connection, Fabric, Listener, link, stream};
-use nccl_plugin_api::net::{Buffer, Config, Handle, Loans, Memory, MemoryKind, Net, Properties, Receive};
+use nccl_plugin_api::net::{
+    Buffer, Config, Handle, Hints, Loans, Memory, MemoryKind, Net, Properties, Receive,
+};
 use nccl_plugin_api::{Error, ErrorKind, Result, export_net};
 
 export_net!(Braid);
@@ -62,6 +64,10 @@ impl Net for Braid {
 
     fn fuse(&self, members: &[usize]) -> Result<Option<usize>> {
         Ok(self.0.fuse(members))
+    }
+
+    fn hint(&self, _: &Config, hints: &Hints) {
+        self.0.expect(hints);
     }
 
     fn listen(&self, _: &Config, device: usize) -> Result<(Listener, Handle)> {

@@ -3,7 +3,9 @@
 //! A loopback queue pair on any working NIC comes first. A CUDA copy is the last resort: the application may be
 //! in a call that waits for a kernel that waits for us, and ours would then wait for ever.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use braid_ffi::cuda::Copier;
@@ -31,7 +33,8 @@ pub(super) enum Cargo {
     Deliver(Vec<u8>),
 }
 
-type CudaOrder = (u64, Cargo);
+/// The address, the cargo, and a hold on the caller that is gone once it has stopped waiting.
+type CudaOrder = (u64, Cargo, Weak<()>);
 type CudaReply = Result<Vec<u8>, String>;
 
 #[derive(Default)]
@@ -143,10 +146,16 @@ impl Ferry {
             }
         };
         let limit = about.shared.settings.give_up;
-        let reply =
-            orders.send((trip.address, trip.cargo)).ok().and_then(|()| replies.recv_timeout(limit).ok());
-        let reply =
-            reply.ok_or_else(|| format!("a CUDA copy did not end within {limit:?} (BRAID_GIVE_UP_MS)"))?;
+        let (waiting, started) = (Arc::new(()), Instant::now());
+        let _ = orders.send((trip.address, trip.cargo, Arc::downgrade(&waiting)));
+        let reply = loop {
+            match replies.recv_timeout(Duration::from_millis(20)) {
+                Ok(reply) => break reply,
+                Err(RecvTimeoutError::Timeout)
+                    if started.elapsed() < limit && !about.abandoned.load(Ordering::Relaxed) => {}
+                Err(_) => return Err(format!("a CUDA copy did not end within {limit:?} (BRAID_GIVE_UP_MS)")),
+            }
+        };
         self.cuda = Some((orders, replies));
         reply.map_err(|why| format!("no NIC can reach GPU memory, and {why}"))
     }
@@ -170,7 +179,7 @@ fn run(loopback: &mut Loopback, operation: Operation, len: usize) -> Result<(), 
 /// The copier thread. Nobody joins it, since it may be stuck in the driver.
 fn copy_all(orders: &Receiver<CudaOrder>, replies: &Sender<CudaReply>) {
     let mut copier = None;
-    for (address, cargo) in orders {
+    for (address, cargo, waiting) in orders {
         let mut copy = || {
             let copier = match &mut copier {
                 Some(copier) => copier,
@@ -185,8 +194,12 @@ fn copy_all(orders: &Receiver<CudaOrder>, replies: &Sender<CudaReply>) {
                     // A copy keeps no order, and a kernel may be polling LL128's flags. They come second.
                     let mut unflagged = bytes.clone();
                     unflagged.chunks_exact_mut(128).for_each(|line| line[120..].fill(0));
-                    copier.write(address, &unflagged)?;
-                    copier.write(address, bytes).map(|()| Vec::new())
+                    // Once the caller has given up, NCCL may free the buffer.
+                    for bytes in [&unflagged, bytes].into_iter().take_while(|_| waiting.strong_count() > 0) {
+                        // SAFETY: the trip lies in a region that NCCL registered as device memory.
+                        unsafe { copier.write(address, bytes) }?;
+                    }
+                    Ok(Vec::new())
                 }
             }
         };

@@ -130,6 +130,10 @@ impl Flusher {
         }
     }
 
+    pub fn uses(&self, region: u32) -> bool {
+        self.pending.iter().any(|flush| flush.buffer.region == region)
+    }
+
     pub fn has_loopback(&self, place: usize) -> bool {
         self.loopbacks[place].is_some()
     }

@@ -41,12 +41,14 @@ impl Job {
         !matches!(self, Self::Connect { not_before: Some(time), .. } if Instant::now() < *time)
     }
 
-    /// Whether traffic waits for it. Otherwise it only mends a member, while something else carries.
-    pub fn holds_up_traffic(&self, paths: &[Path]) -> bool {
+    /// 0 if it moves or readies data, 1 if it tries a standby, and 2 if it only mends a member or tidies up.
+    pub fn rank(&self, paths: &[Path]) -> usize {
         match self {
-            Self::Build { id, .. } | Self::Connect { id, .. } => !paths[usize::from(*id)].role.is_member(),
-            Self::Adopt(_) | Self::Ferry(_) | Self::Flush { .. } => true,
-            Self::Discard(_) => false,
+            Self::Adopt(_) | Self::Ferry(_) | Self::Flush { .. } => 0,
+            Self::Build { id, .. } | Self::Connect { id, .. } => {
+                1 + usize::from(paths[usize::from(*id)].role.is_member())
+            }
+            Self::Discard(_) => 2,
         }
     }
 }
@@ -72,7 +74,7 @@ impl Joint {
             },
             Job::Discard(strand) => drop(strand),
             Job::Ferry(trip) => {
-                // Deregistering ends the link under this same lock, so a trip never outlives its memory.
+                // Deregistering ends the link and then takes this lock, so a trip never outlives its memory.
                 let mut registry = self.registry.lock();
                 if self.with_end(|end| end.core.link().failure().is_none()) == Some(true) {
                     let outcome = registry.ferry(trip, None, about);
@@ -124,7 +126,7 @@ impl Joint {
         StrandSpec {
             sends_data: about.ends.sending,
             class: about.class(),
-            member: (width > 1).then(|| path.lane % width + 1),
+            member: (width > 1).then(|| path.lane.wrapping_add(about.turn % width) % width + 1),
             draws_label: width.max(their_width) > 1,
             longest_marked: if about.port(path).routes_adaptively(settings) {
                 settings.adaptive_threshold

@@ -2,12 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
 use braid_protocol::link::{Config, Failure, Link, Role};
-use braid_protocol::net;
+use braid_protocol::{Cause, net};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -77,7 +78,13 @@ impl End {
             (Some(Message::Goodbye(Some(group))), _, Core::Sending(sender)) => sender.receiver_closed(*group),
             (Some(_), _, core) | (_, Some(Ending::Closed), core) => core.link().peer_has_ended(),
             (_, Some(_), core) if !self.released => core.link().peer_has_ended(),
-            (_, Some(Ending::Reset), core) => core.link().socket_was_reset(),
+            (_, Some(Ending::Reset), core) => {
+                log::info!(
+                    "{}: the set-up socket was reset; if the peer lives, TCP can no longer stand in",
+                    self.wires.about.ends
+                );
+                core.link().socket_was_reset();
+            }
             (_, Some(Ending::Failed(why)), _) => {
                 log::warn!(
                     "{}: the set-up socket failed ({why}), so TCP can no longer stand in",
@@ -120,19 +127,20 @@ impl Joint {
 
     /// Sees to what a call into the protocol has left to do.
     #[cold]
+    #[inline(never)]
     fn attend(self: &Arc<Self>, end: &mut End) {
         end.wires.attention = false;
         end.hear_of_peer();
         report::tell_notes(end.core.link(), &mut end.wires);
         while let Some(job) = end.wires.jobs.pop_if(|_| end.released) {
-            let (joint, urgent) = (self.clone(), job.holds_up_traffic(&self.about.plan.paths));
+            let (joint, rank) = (self.clone(), job.rank(&self.about.plan.paths));
             let task = move || {
                 joint.guard(|| {
                     joint.run(job);
                     joint.with_end(|end| joint.tend(end));
                 });
             };
-            if let Err(error) = self.about.shared.workers.run(urgent, task) {
+            if let Err(error) = self.about.shared.workers[rank].run(task) {
                 end.break_down(ErrorKind::System, format!("cannot start a thread to mend the link: {error}"));
             }
         }
@@ -142,7 +150,7 @@ impl Joint {
         }
     }
 
-    fn tend(self: &Arc<Self>, end: &mut End) {
+    pub(super) fn tend(self: &Arc<Self>, end: &mut End) {
         end.tend();
         self.attend(end);
     }
@@ -191,7 +199,7 @@ impl Kept for Joint {
         self.guard(|| {
             self.with_end(|end| {
                 match news {
-                    PortNews::Down(port) => end.wires.port_is_down(port),
+                    PortNews::Down(port) => end.wires.lose_port(port, Cause::PortDown),
                     PortNews::Changed => end.core.link().retry_now(),
                 }
                 self.tend(end);
@@ -206,7 +214,8 @@ pub(crate) struct Opening(Open);
 impl Opening {
     pub fn new(shared: Arc<Shared>, ends: Ends, plan: Plan, channel: Channel) -> Self {
         let end = if ends.sending { setup::End::Sender } else { setup::End::Receiver };
-        let about = Arc::new(About { shared, ends, plan, end });
+        let turn = shared.links_made.fetch_add(1, Ordering::Relaxed);
+        let about = Arc::new(About { shared, ends, plan, end, turn, abandoned: false.into() });
         let (settings, paths) = (&about.shared.settings, &about.plan.paths);
         let rdma = about.shared.devices.rdma();
         let reached = |path: &setup::Path| {
@@ -216,6 +225,9 @@ impl Opening {
             plan: paths.iter().map(|path| path.role).chain([Role::Socket]).collect(),
             socket_carries: about.ends.ours.allows_tcp && about.ends.theirs.allows_tcp,
             reached_before: paths.iter().any(|path| path.role.is_member() && reached(path)),
+            keeps_standby: [setup::End::Sender, setup::End::Receiver]
+                .into_iter()
+                .any(|end| about.loses_socket_with_device(end)),
             give_up: settings.give_up.as_nanos().try_into().unwrap_or(u64::MAX),
             first_number: 1,
         };
@@ -224,6 +236,7 @@ impl Opening {
             true => Core::Sending(net::Sender::new(config, adaptive.then_some(settings.adaptive_threshold))),
             false => Core::Receiving(net::Receiver::new(config)),
         };
+        braid_ffi::net::retransmit_often(&channel.socket);
         let (wires, flusher) = (Wires::new(about.clone(), channel), Flusher::new(&about));
         let end = End { core, wires, flusher, released: false, peer_is_gone: false, error: None };
         Self(Open {
@@ -317,6 +330,7 @@ impl Open {
     }
 
     #[cold]
+    #[inline(never)]
     fn surface(&self, failure: Failure, end: &mut End) -> Error {
         let error = end.error_for(failure);
         report::abort_if(self.about.shared.settings.abort_on_error, &error);
@@ -327,6 +341,7 @@ impl Open {
 impl Drop for Open {
     fn drop(&mut self) {
         let Some(mut end) = self.joint.end.lock().take() else { return };
+        self.about.abandoned.store(true, Ordering::Relaxed);
         if let Some(id) = self.kept {
             self.about.shared.keeper.withdraw(id, end.wires.channel.socket.as_fd());
         }

@@ -13,6 +13,7 @@ mod socket_strand;
 mod wires;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::Poll;
 
 use braid_protocol::net::{Buffer, BufferId};
@@ -34,6 +35,10 @@ struct About {
     ends: Ends,
     plan: Plan,
     end: End,
+    /// Turns the members of a bond, so that links which measure at once do not all rest the same one.
+    turn: u8,
+    /// Set once the link is closed or its memory is going, so that a ferry stops waiting for CUDA.
+    abandoned: AtomicBool,
 }
 
 impl About {
@@ -43,6 +48,12 @@ impl About {
 
     fn port(&self, path: &Path) -> &Arc<Port> {
         &self.ports()[path.port(self.end)]
+    }
+
+    /// Whether every port of an end's device is on the NIC that carries its set-up.
+    fn loses_socket_with_device(&self, end: End) -> bool {
+        let party = if end == self.end { &self.ends.ours } else { &self.ends.theirs };
+        self.plan.members(end).all(|port| party.ports[port].carries_setup)
     }
 
     fn peer_gid(&self, path: &Path) -> Option<Gid> {
@@ -67,7 +78,7 @@ impl About {
 }
 
 /// Describes a buffer to the protocol.
-#[inline]
+#[inline(always)]
 fn describe(buffer: nccl_plugin_api::net::Buffer, tag: i32, region: Option<&Region>) -> Buffer {
     let len = buffer.len().try_into().unwrap_or(u32::MAX);
     Buffer { address: buffer.address() as u64, len, tag, region: region.map_or(0, Region::id) }
@@ -78,7 +89,7 @@ pub struct Sender(pub(crate) Open);
 
 impl Sender {
     /// Starts a send, and gives the id to test.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         buffer: nccl_plugin_api::net::Buffer,
@@ -95,7 +106,7 @@ impl Sender {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, id: BufferId) -> Result<Poll<()>> {
         let done = self.0.drive(|end| match &mut end.core {
             Core::Sending(sender) => sender.test(id, &mut end.wires),
@@ -110,7 +121,7 @@ pub struct Receiver(pub(crate) Open);
 
 impl Receiver {
     /// Offers a group of buffers, and gives the slot to test.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, group: &[Receive<'_, Region>]) -> Result<Option<usize>> {
         let about = &self.0.about;
         if group.iter().any(|it| it.region.is_none() && !it.buffer.is_empty()) {
@@ -123,7 +134,7 @@ impl Receiver {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, slot: usize, sizes: &mut [usize]) -> Result<Poll<()>> {
         self.0.drive(|end| {
             let Core::Receiving(receiver) = &mut end.core else { return Ok(Poll::Pending) };
@@ -145,6 +156,7 @@ impl Receiver {
         self.0.drive(|end| Ok(Some(end.flusher.start(buffer, &mut end.wires))))
     }
 
+    #[inline(never)]
     pub fn test_flush(&mut self, number: u64) -> Result<Poll<()>> {
         self.0.drive(|end| {
             if end.flusher.is_done(number, &mut end.wires) {

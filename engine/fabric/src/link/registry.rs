@@ -5,7 +5,9 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use braid_protocol::Cause;
 use braid_protocol::link::Failure;
 use braid_protocol::net::KEYS;
 use nccl_plugin_api::net::{Memory, MemoryKind};
@@ -62,6 +64,7 @@ pub(super) struct Registry {
     free: Vec<u32>,
     /// The port whose key stands in the spare place.
     standby: Option<usize>,
+    standby_lacks_keys: bool,
     /// A bit for each key's place whose port has been given a loopback for flushes.
     flushable: u16,
     pub ferry: Ferry,
@@ -88,7 +91,9 @@ impl Entry {
             return Ok(made.clone());
         }
         let dma_buf = self.dma_buf.as_ref().map(|(fd, offset)| (fd.as_fd(), *offset));
-        let range = Range { address: self.address, len: self.len, kind: self.kind, dma_buf };
+        // NCCL chose its protocols for the device's own place on the bus. From further off, a flag could pass its data.
+        let strict = about.plan.members(about.end).all(|member| member != port);
+        let range = Range { address: self.address, len: self.len, kind: self.kind, dma_buf, strict };
         // SAFETY: NCCL asked for this range, and the entry is dropped when NCCL deregisters it.
         let made = unsafe { about.ports()[port].register(range) }?;
         self.registrations.push((port, made.clone()));
@@ -108,7 +113,7 @@ impl Entry {
                     (keys.local[place], keys.remote[place]) = (made.region.local_key, made.region.remote_key)
                 }
                 // A dead device carries nothing more, and must not stop the others.
-                Err(_) if about.ports()[port].nic.failed.load(std::sync::atomic::Ordering::Relaxed) => {}
+                Err(_) if about.ports()[port].nic.failed.load(Ordering::Relaxed) => {}
                 Err(why) => return Err(why),
             }
         }
@@ -138,7 +143,7 @@ impl Joint {
     /// Gives a standby's port the spare key of every region.
     pub fn adopt(&self, port: usize) -> std::result::Result<(), String> {
         let mut registry = self.registry.lock();
-        if registry.standby == Some(port)
+        if (registry.standby == Some(port) && !registry.standby_lacks_keys)
             || self.about.plan.members(self.about.end).any(|member| member == port)
         {
             return Ok(());
@@ -152,10 +157,32 @@ impl Joint {
         };
         let keys = registry.entries.iter_mut().map(keys).collect::<std::result::Result<Vec<_>, _>>()?;
         self.with_end(|end| end.wires.regions[1..].copy_from_slice(&keys));
-        registry.standby = Some(port);
+        (registry.standby, registry.standby_lacks_keys) = (Some(port), false);
         registry.flushable &= !(1 << STANDBY_KEY);
         self.prepare_flushes(&mut registry);
         Ok(())
+    }
+
+    /// Registers a new region. A standby that is gone is left out, and one that refuses it is dropped.
+    fn keys_of_new(
+        self: &Arc<Self>,
+        entry: &mut Entry,
+        registry: &mut Registry,
+    ) -> std::result::Result<Keys, String> {
+        let own = entry.keys(None, &self.about)?;
+        let Some(port) = registry.standby else { return Ok(own) };
+        if self.with_end(|end| end.wires.has_strand_on(port)) == Some(true) {
+            match entry.keys(Some(port), &self.about) {
+                Ok(keys) => return Ok(keys),
+                Err(why) => log::info!("{}: dropping a standby: {why}", self.about.ends),
+            }
+            self.with_end(|end| {
+                end.wires.lose_port(port, Cause::Unfit);
+                self.tend(end);
+            });
+        }
+        registry.standby_lacks_keys = true;
+        Ok(own)
     }
 
     /// Gives each port in use a loopback, once this end receives into device memory.
@@ -189,7 +216,7 @@ impl Registrar {
         let mut entry = Entry { address, len, kind, dma_buf, registrations: Vec::new() };
 
         let mut registry = joint.registry.lock();
-        let keys = entry.keys(registry.standby, &joint.about).map_err(fail)?;
+        let keys = joint.keys_of_new(&mut entry, &mut registry).map_err(fail)?;
         let id = registry.free.pop().unwrap_or_else(|| {
             registry.entries.push(None);
             registry.entries.len().try_into().unwrap_or(u32::MAX)
@@ -207,16 +234,21 @@ impl Registrar {
 
     /// NCCL frees the memory next. A request that still lies in it, as after an abort, ends the link.
     pub fn deregister(&self, region: Region) {
+        if region.id == 0 {
+            return;
+        }
+        self.0.with_end(|end| {
+            if end.core.uses(region.id) || end.flusher.uses(region.id) {
+                end.core.link().fail(Failure::Deregistered, &mut end.wires);
+                self.0.about.abandoned.store(true, Ordering::Relaxed);
+            }
+        });
+        // This waits for a ferry that is out.
         let mut registry = self.0.registry.lock();
         if registry.entry(region.id).is_none() {
             return;
         }
-        self.0.with_end(|end| {
-            if end.core.uses(region.id) {
-                end.core.link().fail(Failure::Deregistered, &mut end.wires);
-            }
-            end.wires.regions[region.id as usize] = Keys::default();
-        });
+        self.0.with_end(|end| end.wires.regions[region.id as usize] = Keys::default());
         registry.entries[region.id as usize - 1] = None;
         registry.free.push(region.id);
         registry.device_regions -= usize::from(region.device);

@@ -11,7 +11,7 @@ use super::About;
 use super::wires::Wires;
 use crate::joined;
 use crate::rdma::{Fault, Strand};
-use crate::setup::{Ending, Message};
+use crate::setup::Message;
 
 /// An error names no more paths than this, so that it stays one readable message.
 const PATHS_NAMED: usize = 3;
@@ -29,6 +29,10 @@ pub(super) struct Trouble {
 }
 
 impl Trouble {
+    pub fn healed() -> Self {
+        Self { has_worked: true, ..Self::default() }
+    }
+
     pub fn refused(&mut self, why: &str, at_peer: bool) {
         self.refusal = Some((why.to_owned(), at_peer));
     }
@@ -85,6 +89,7 @@ fn account(link: &Link, wires: &mut Wires, id: StrandId, cause: Option<Cause>) -
         (_, Some(Fault::Call(why))) => why.clone(),
         (Some(Cause::Stalled), _) => "it stalled while another path went on".into(),
         (Some(Cause::Silent), _) => "nothing sent on it was acknowledged".into(),
+        (Some(Cause::Unfit), _) => "a standby's NIC cannot reach the memory, and is not tried again".into(),
         (Some(Cause::Error), _) => "the peer's NIC reported an error".into(),
         _ => return format!("{name}: {}", refusal.unwrap_or("it did not come up".into())),
     };
@@ -121,7 +126,6 @@ pub(super) fn explain(failure: Failure, link: &Link, wires: &mut Wires) -> (Erro
             what_was_tried(link, wires),
             joined(about.plan.members(about.end).map(|port| &about.ends.ours.ports[port].name), ","),
         ),
-        Failure::GaveUp(_) if wires.channel.ending == Some(Ending::Reset) => peer_ended(None),
         Failure::GaveUp(waited) => format!(
             "every path was gone for {} (BRAID_GIVE_UP_MS){}. {}. Check the cables, the switch and the peer's host",
             time(waited),
@@ -234,7 +238,7 @@ pub(super) fn tell_notes(link: &Link, wires: &mut Wires) {
                 format!("{ends} carries on over {} after a pause of {}", name(strand), time(pause))
             }
             Note::Back { strand, absence } => {
-                wires.slots[usize::from(strand)].trouble = Trouble { has_worked: true, ..Trouble::default() };
+                wires.slots[usize::from(strand)].trouble = Trouble::healed();
                 format!("{ends} has path {} back, after {}", name(strand), time(absence))
             }
             Note::Spread { strand, apart, draws } => {

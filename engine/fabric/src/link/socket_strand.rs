@@ -75,6 +75,8 @@ impl SocketStrand {
         self.posted - self.placed < WINDOW
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn queue(&mut self, piece: Piece, offset: u32, address: u64, region: u32) -> u64 {
         self.outgoing.push_back((piece, offset, address, region));
         self.posted += 1;

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use braid_ffi::verbs::{Local, Remote};
+use braid_protocol::link::Role;
 use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, ReceiveWire, SendWire, Write};
 use braid_protocol::{Activity, Cause, Chore, Event, Frame, MILLISECOND, Nanos, Note, StrandId, Wire};
 
@@ -49,6 +51,7 @@ pub(super) struct Slot {
     pub strand: Option<Box<Strand>>,
     /// An event that comes before any of the strand's own.
     pub notice: Option<Event>,
+    loss: Option<Cause>,
     ending: Option<Ending>,
     fault_told: bool,
     local_key: usize,
@@ -61,6 +64,7 @@ struct Ending {
     since: Nanos,
     /// Whether the device is known to have stopped it.
     stopped: bool,
+    overdue: bool,
 }
 
 impl Wires {
@@ -98,33 +102,52 @@ impl Wires {
         self.slots.get_mut(usize::from(id))?.strand.as_deref_mut()
     }
 
+    pub fn has_strand_on(&self, port: usize) -> bool {
+        self.slots
+            .iter()
+            .zip(&self.about.plan.paths)
+            .any(|(slot, path)| path.port(self.about.end) == port && slot.strand.is_some())
+    }
+
     /// Counts the strands on one of our ports as lost.
-    pub fn port_is_down(&mut self, port: usize) {
+    pub fn lose_port(&mut self, port: usize, cause: Cause) {
         for (slot, path) in self.slots.iter_mut().zip(&self.about.plan.paths) {
             if path.port(self.about.end) == port && slot.strand.is_some() && slot.ending.is_none() {
-                slot.notice.get_or_insert(Event::Failed(Cause::PortDown));
+                // The end of a chore must be heard first.
+                slot.loss.get_or_insert(cause);
+                slot.notice.get_or_insert(Event::Failed(cause));
             }
         }
     }
 
     /// What a strand has to say once its completions are read.
     #[cold]
+    #[inline(never)]
     fn poll_troubled(&mut self, id: StrandId) -> Option<Event> {
         let now = self.now();
         let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.poll_socket() };
         if let Some(notice) = slot.notice.take() {
+            slot.notice = slot.loss.take().map(Event::Failed);
             return Some(notice);
         }
         if let Some(ending) = &mut slot.ending {
             let drained = slot.strand.as_ref().is_none_or(|strand| strand.is_drained());
-            let gave_up = !drained && (!ending.stopped || now - ending.since >= DRAIN_LIMIT);
+            // It is given up only by a poll that began after the deadline.
+            let gave_up = !drained && (!ending.stopped || ending.overdue);
+            ending.overdue = now - ending.since >= DRAIN_LIMIT;
             ending.stopped &= !gave_up;
             return (drained || gave_up).then_some(Event::Drained);
         }
         let fault = slot.strand.as_ref()?.fault.as_ref().filter(|_| !slot.fault_told)?;
         slot.fault_told = true;
         Some(match fault {
-            Fault::Completion(status) if status.is_about_memory() => Event::Fatal,
+            // A standby may be too far from the GPU to reach its memory, while other paths can.
+            Fault::Completion(status) if status.is_about_memory() => {
+                match self.about.plan.paths[usize::from(id)].role {
+                    Role::Standby => Event::Failed(Cause::Unfit),
+                    _ => Event::Fatal,
+                }
+            }
             _ => Event::Failed(Cause::Error),
         })
     }
@@ -155,6 +178,10 @@ impl Wire for Wires {
         self.started.elapsed().as_nanos().try_into().unwrap_or(Nanos::MAX)
     }
 
+    fn crowd(&self) -> u32 {
+        self.about.shared.crowd.load(Ordering::Relaxed)
+    }
+
     fn start(&mut self, id: StrandId, chore: Chore) {
         let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.start(chore) };
         let job = match (chore, slot.strand.take_if(|_| matches!(chore, Chore::Connect(_)))) {
@@ -164,18 +191,24 @@ impl Wire for Wires {
                 Job::Connect { id, strand, peer, retries: 0, not_before: None }
             }
             (Chore::Connect(_), None) => return slot.notice = Some(Event::Refused),
-            (Chore::Adopt, _) => Job::Adopt(id),
+            (Chore::Adopt, _) => {
+                slot.trouble = Trouble::healed();
+                Job::Adopt(id)
+            }
         };
-        slot.notice = None;
+        (slot.notice, slot.loss) = (None, None);
         self.add_job(job);
     }
 
     fn shut(&mut self, id: StrandId) {
         let since = self.now();
         let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.shut() };
-        slot.notice = None;
-        slot.ending =
-            Some(Ending { since, stopped: slot.strand.as_mut().is_none_or(|strand| strand.shut()) });
+        (slot.notice, slot.loss) = (None, None);
+        slot.ending = Some(Ending {
+            since,
+            overdue: false,
+            stopped: slot.strand.as_mut().is_none_or(|strand| strand.shut()),
+        });
     }
 
     fn discard(&mut self, id: StrandId) {
@@ -245,12 +278,12 @@ impl Wire for Wires {
 }
 
 impl SendWire for Wires {
-    #[inline]
+    #[inline(always)]
     fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
         self.verbs(id).is_some_and(|strand| strand.read_offers(group, into))
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, id: StrandId) -> bool {
         match self.slots.get_mut(usize::from(id)) {
             Some(slot) => slot.strand.as_mut().is_some_and(|strand| strand.has_room()),
@@ -258,7 +291,7 @@ impl SendWire for Wires {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, id: StrandId, Write { piece, offset, source, target }: Write<'_>) -> u64 {
         let address = source.address + u64::from(offset);
         let Some(Slot { strand: Some(strand), local_key, remote_key, .. }) =
@@ -290,7 +323,7 @@ impl SendWire for Wires {
 }
 
 impl ReceiveWire for Wires {
-    #[inline]
+    #[inline(always)]
     fn write_offers(&mut self, id: StrandId, group: u64, buffers: &[Buffer]) -> bool {
         let Some(Slot { strand: Some(strand), .. }) = self.slots.get_mut(usize::from(id)) else {
             return false;

@@ -23,11 +23,7 @@ struct Member {
 impl Bond {
     /// The bond that an interface is, or that it is a VLAN or macvlan of.
     pub fn beneath(interface: &str) -> Option<Self> {
-        let lower = |name: &String| {
-            let links = sysfs::names_in(sysfs::interface(name));
-            links.iter().find_map(|link| link.strip_prefix("lower_").map(str::to_owned))
-        };
-        std::iter::successors(Some(interface.to_owned()), lower).take(4).find_map(|name| Self::read(&name))
+        sysfs::interface_and_lower(interface).find_map(|name| Self::read(&name))
     }
 
     pub fn read(name: &str) -> Option<Self> {

@@ -21,18 +21,22 @@ pub(crate) struct Range<'fd> {
     pub len: usize,
     pub kind: MemoryKind,
     pub dma_buf: Option<(BorrowedFd<'fd>, u64)>,
+    /// Whether the NIC's writes must reach it in order.
+    pub strict: bool,
 }
 
 /// The first page and the end of the last.
 type Span = (usize, usize);
 
+/// Relaxed registrations, and strict ones.
 #[derive(Default)]
-pub(crate) struct Cache(Mutex<BTreeMap<Span, Weak<Registration>>>);
+pub(crate) struct Cache([Mutex<BTreeMap<Span, Weak<Registration>>>; 2]);
 
 /// It ends when its last user drops it.
 pub(crate) struct Registration {
     pub region: Region,
     span: Span,
+    strict: bool,
     port: Arc<Port>,
 }
 
@@ -45,7 +49,8 @@ impl Port {
         let page = page_size();
         let end = range.address.checked_add(range.len).and_then(|end| end.checked_next_multiple_of(page));
         let span = (range.address / page * page, end.ok_or("the range wraps around")?);
-        let mut cache = self.cache.0.lock();
+        let strict = range.strict || !self.nic.relaxed_ordering;
+        let mut cache = self.cache.0[usize::from(strict)].lock();
         let near = cache.range(..=(span.0, usize::MAX)).rev().take(NEIGHBOURS);
         if let Some(shared) = near.filter(|(cached, _)| cached.1 >= span.1).find_map(|(_, it)| it.upgrade()) {
             return Ok(shared);
@@ -57,8 +62,7 @@ impl Port {
             data_direct,
         });
         // SAFETY: the caller's promise. Only peers that are offered an address within the range get the key.
-        let region =
-            unsafe { self.nic.domain.register(span.0, span.1 - span.0, backing, self.nic.relaxed_ordering) };
+        let region = unsafe { self.nic.domain.register(span.0, span.1 - span.0, backing, !strict) };
         let region = region.map_err(|error| {
             let advice = match (error.errno(), range.kind, range.dma_buf) {
                 (_, _, Some(_)) => "dma-buf needs NVIDIA's open kernel module; or load nvidia_peermem and set NCCL_DMABUF_ENABLE=0",
@@ -69,7 +73,7 @@ impl Port {
             let kind = if range.kind == MemoryKind::Device { "GPU (device)" } else { "host" };
             format!("cannot register {} bytes of {kind} memory at {:#x} on {self}: {error}; {advice}", range.len, range.address)
         })?;
-        let registration = Arc::new(Registration { region, span, port: self.clone() });
+        let registration = Arc::new(Registration { region, span, strict, port: self.clone() });
         cache.insert(span, Arc::downgrade(&registration));
         Ok(registration)
     }
@@ -77,7 +81,7 @@ impl Port {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut cache = self.port.cache.0.lock();
+        let mut cache = self.port.cache.0[usize::from(self.strict)].lock();
         // Another thread may have put a new registration in its place.
         if cache.get(&self.span).is_some_and(|cached| cached.strong_count() == 0) {
             cache.remove(&self.span);

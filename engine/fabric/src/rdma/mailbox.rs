@@ -16,13 +16,14 @@ pub const FRAME_BYTES: u32 = 128;
 pub const SCRATCH: usize = 4096;
 /// The ring of offers: written from at the receiver, and into at the sender.
 const OFFERS: usize = 8192;
-pub const OFFER_WORDS: usize = 8;
+const OFFER_WORDS: usize = 8;
+pub const OFFER_BYTES: usize = OFFER_WORDS * 8;
 /// One cell for each posted receive, to the end of the block.
-pub const FRAMES_IN: usize = OFFERS + GROUPS * GROUP_SIZE * OFFER_WORDS * 8;
+pub const FRAMES_IN: usize = OFFERS + GROUPS * GROUP_SIZE * OFFER_BYTES;
 
 #[inline]
 pub fn offers_at(group: u64) -> usize {
-    OFFERS + slot_of(group) * GROUP_SIZE * OFFER_WORDS * 8
+    OFFERS + slot_of(group) * GROUP_SIZE * OFFER_BYTES
 }
 
 #[inline]
@@ -47,8 +48,8 @@ fn seal(words: &[u64; OFFER_WORDS], count: u8) -> u32 {
     unpack(sum.wrapping_mul(0x9e37_79b9_7f4a_7c15)).1 & !0xf | u32::from(count)
 }
 
-#[inline]
-pub fn store_offer(cell: &[AtomicU64], offer: &Offer) {
+#[inline(always)]
+pub fn store_offer(cell: &[AtomicU64; OFFER_WORDS], offer: &Offer) {
     let [a, b, c, d, e, f, g, h, last_key]: [u32; KEYS] = offer.keys;
     let size_and_tag = pack(offer.len, offer.tag.cast_unsigned());
     let mut words = [
@@ -62,15 +63,14 @@ pub fn store_offer(cell: &[AtomicU64], offer: &Offer) {
         offer.group,
     ];
     words[6] = pack(last_key, seal(&words, offer.count));
-    for (place, word) in cell[..OFFER_WORDS].iter().zip(words) {
+    for (place, word) in cell.iter().zip(words) {
         place.store(word, Ordering::Relaxed);
     }
 }
 
 /// Fills `offer` and says so, if the cell holds a whole offer of this group.
-#[inline]
-pub fn load_offer(cell: &[AtomicU64], group: u64, index: u8, offer: &mut Offer) -> bool {
-    let cell = &cell[..OFFER_WORDS];
+#[inline(always)]
+pub fn load_offer(cell: &[AtomicU64; OFFER_WORDS], group: u64, index: u8, offer: &mut Offer) -> bool {
     if cell[7].load(Ordering::Relaxed) != group {
         return false;
     }

@@ -113,6 +113,16 @@ impl Port {
         self.known.lock().bond.as_ref().and_then(Bond::speed_mbps).unwrap_or(self.own_speed_mbps)
     }
 
+    /// How far up the other's PCI path this port's branches off.
+    pub fn distance_from(&self, other: &Self) -> u8 {
+        let (Some(ours), Some(theirs)) = (&self.nic.pci_path, &other.nic.pci_path) else { return u8::MAX };
+        theirs
+            .ancestors()
+            .position(|bridge| ours.starts_with(bridge))
+            .and_then(|it| it.try_into().ok())
+            .unwrap_or(u8::MAX)
+    }
+
     pub fn routes_adaptively(&self, settings: &Settings) -> bool {
         settings.adaptive_routing.unwrap_or(self.link_layer == LinkLayer::InfiniBand)
     }

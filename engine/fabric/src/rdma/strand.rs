@@ -13,7 +13,7 @@ use braid_protocol::net::{GROUP_SIZE, Offer, Part, Piece};
 use braid_protocol::{Activity, Endpoint, Event, Frame};
 
 use super::address::Addressed;
-use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT, OFFER_WORDS};
+use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT, OFFER_BYTES};
 use super::{Class, Port};
 use crate::settings::Settings;
 
@@ -22,8 +22,7 @@ const RECEIVE: u64 = 0;
 const RECEIVE_BATCHES: usize = 4;
 /// Room and credits that data leaves for frames, probes and credits.
 const RESERVE: u64 = 8;
-/// A completion is asked for after this many offers, or this many bytes.
-const OFFERS_PER_SIGNAL: u64 = 32;
+/// A completion is asked for after this many bytes, or a quarter of a queue of offers.
 const BYTES_PER_SIGNAL: u32 = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +53,7 @@ pub(crate) struct Strand {
     completions: Completions,
     pub activity: Activity,
     unsignalled_bytes: u32,
+    offers_per_signal: u64,
     /// The peer's receives that we have used, and that it has posted.
     credits_used: u64,
     credits: u64,
@@ -111,6 +111,7 @@ impl Strand {
             completions: Completions::default(),
             activity: Activity::default(),
             unsignalled_bytes: 0,
+            offers_per_signal: (sends / 4).into(),
             credits_used: 0,
             credits: 0,
             ring,
@@ -163,7 +164,8 @@ impl Strand {
     #[inline]
     fn has_credit(&mut self, reserve: u64) -> bool {
         if self.credits_used + reserve >= self.credits {
-            self.credits = self.credits.max(self.block.words(mailbox::CREDIT, 1)[0].load(Ordering::Relaxed));
+            self.credits =
+                self.credits.max(self.block.array::<1>(mailbox::CREDIT)[0].load(Ordering::Relaxed));
         }
         self.credits_used + reserve < self.credits
     }
@@ -171,6 +173,13 @@ impl Strand {
     #[inline]
     fn in_mailbox(&self, offset: usize) -> Remote {
         Remote { address: self.peer.mailbox.wrapping_add(offset as u64), key: self.peer.mailbox_key }
+    }
+
+    /// A part of the mailbox, which may be sent inline.
+    #[inline(always)]
+    fn own(&self, offset: usize, len: u32) -> Local {
+        // SAFETY: it goes only into this strand's chain, which cannot outlive the block.
+        unsafe { self.block.part(offset, len).readable() }
     }
 
     #[inline(always)]
@@ -185,9 +194,12 @@ impl Strand {
         (self.activity.signalled, self.unsignalled_bytes) = (self.activity.posted, 0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self) {
-        if let Err(error) = self.chain.post(&self.queue.pair) {
+        // A fence counts on the pieces that arrived being the first ones, so nothing may follow a failed post.
+        if self.fault.is_some() {
+            self.chain.clear();
+        } else if let Err(error) = self.chain.post(&self.queue.pair) {
             self.failed_call(&error);
         }
     }
@@ -198,21 +210,26 @@ impl Strand {
     }
 
     /// Posts what is queued, and asks to hear of its end.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         if !self.chain.is_empty() {
-            self.signal();
-            self.post();
+            self.signal_and_post();
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn signal_and_post(&mut self) {
+        self.signal();
+        self.post();
+    }
+
+    #[inline(always)]
     pub fn has_room(&mut self) -> bool {
         self.free_slots() >= 2 + RESERVE && self.has_credit(RESERVE)
     }
 
     /// Queues a piece, and gives its position.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, piece: Piece, mut local: Local, remote: Remote) -> u64 {
         if self.chain.room() < 2 {
             self.ring();
@@ -235,41 +252,42 @@ impl Strand {
         self.in_mailbox(mailbox::SCRATCH)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write_offers(&mut self, group: u64, offers: impl Iterator<Item = Offer>) -> bool {
         if self.free_slots() <= RESERVE {
             return false;
         }
         let (at, mut len) = (mailbox::offers_at(group), 0);
-        for (cell, offer) in
-            self.block.words(at, GROUP_SIZE * OFFER_WORDS).chunks_exact(OFFER_WORDS).zip(offers)
-        {
-            mailbox::store_offer(cell, &offer);
+        for (index, offer) in offers.enumerate() {
+            mailbox::store_offer(self.block.array(at + index * OFFER_BYTES), &offer);
             len += 64;
         }
-        self.push(Operation::Write(self.in_mailbox(at)), self.block.part(at, len));
-        let period = OFFERS_PER_SIGNAL.min(u64::from(self.queue.pair.capacity.sends) / 4);
-        if self.activity.posted - self.activity.signalled >= period {
+        self.push(Operation::Write(self.in_mailbox(at)), self.own(at, len));
+        if self.activity.posted - self.activity.signalled >= self.offers_per_signal {
             self.signal();
         }
         self.post();
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        let cells = self.block.words(mailbox::offers_at(group), GROUP_SIZE * OFFER_WORDS);
-        mailbox::load_offer(cells, group, 0, &mut into[0])
-            && (1..into[0].count).all(|index| {
-                let at = usize::from(index);
-                mailbox::load_offer(&cells[at * OFFER_WORDS..], group, index, &mut into[at])
-            })
+        mailbox::load_offer(self.block.array(mailbox::offers_at(group)), group, 0, &mut into[0])
+            && (into[0].count == 1 || self.read_other_offers(group, into))
+    }
+
+    #[inline(never)]
+    fn read_other_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
+        (1..into[0].count).all(|index| {
+            let cell = self.block.array(mailbox::offers_at(group) + usize::from(index) * OFFER_BYTES);
+            mailbox::load_offer(cell, group, index, &mut into[usize::from(index)])
+        })
     }
 
     pub fn probe(&mut self, full: bool) {
         if self.free_slots() > 0 {
             let len = if full { self.queue.packet_bytes(&self.peer) } else { 0 };
-            self.push(Operation::Write(self.nowhere()), self.block.part(mailbox::SCRATCH, len));
+            self.push(Operation::Write(self.nowhere()), self.own(mailbox::SCRATCH, len));
             self.ring();
         }
     }
@@ -283,7 +301,7 @@ impl Strand {
         let Ok(bytes) = postcard::to_slice(frame, &mut bytes) else { return false };
         let at = mailbox::FRAMES_OUT + cell * FRAME_BYTES as usize;
         self.block.write(at, bytes);
-        self.push(Operation::Send, self.block.part(at, bytes.len().try_into().unwrap_or(FRAME_BYTES)));
+        self.push(Operation::Send, self.own(at, bytes.len().try_into().unwrap_or(FRAME_BYTES)));
         self.ring();
         self.frame_positions[cell] = self.activity.posted;
         self.frames_sent += 1;
@@ -370,11 +388,8 @@ impl Strand {
     fn grant(&mut self) {
         if self.free_slots() > 0 && !self.shut {
             self.receives_told = self.receives_posted;
-            self.block.words(mailbox::CREDIT_OUT, 1)[0].store(self.receives_told, Ordering::Relaxed);
-            self.push(
-                Operation::Write(self.in_mailbox(mailbox::CREDIT)),
-                self.block.part(mailbox::CREDIT_OUT, 8),
-            );
+            self.block.array::<1>(mailbox::CREDIT_OUT)[0].store(self.receives_told, Ordering::Relaxed);
+            self.push(Operation::Write(self.in_mailbox(mailbox::CREDIT)), self.own(mailbox::CREDIT_OUT, 8));
             self.ring();
         }
     }

@@ -70,6 +70,10 @@ pub(crate) struct PortFacts {
     /// How many members its bond can use at once, and the speed of one.
     pub width: u8,
     pub member_mbps: u32,
+    /// Whether the set-up socket runs on it.
+    pub carries_setup: bool,
+    /// How many PCI bridges part it from the device, and so most likely from the GPU.
+    pub distance: u8,
 }
 
 impl Party {
@@ -83,10 +87,16 @@ impl Party {
         let Some(rdma) = shared.devices.rdma() else { return party };
         party.members =
             rdma.members(device).into_iter().filter_map(|member| member.try_into().ok()).collect();
+        let (own, setup) = (&rdma.ports[rdma.members(device)[0]], shared.devices.setup_stack());
         for port in &rdma.ports {
             let known = port.known.lock();
+            let interface = known.slot.as_ref().and_then(|slot| slot.interface.as_ref());
             party.ports.push(PortFacts {
                 name: format!("{}:{}", port.nic.name, port.number),
+                carries_setup: setup.interfaces.iter().any(|it| {
+                    Some(it) == interface || known.bond.as_ref().is_some_and(|bond| bond.name == *it)
+                }) || (setup.pci_path.is_some() && setup.pci_path == port.nic.pci_path),
+                distance: port.distance_from(own),
                 ethernet: port.link_layer == LinkLayer::Ethernet,
                 gid: known.slot.as_ref().map(|slot| slot.gid),
                 width: known.bond.as_ref().map_or(1, |bond| bond.width().try_into().unwrap_or(u8::MAX)),

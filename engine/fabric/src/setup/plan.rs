@@ -161,12 +161,14 @@ impl Plan {
                 );
             }
         }
-        // A pair that avoids both devices survives the loss of either, and neighbours in PCI order are near.
-        let distance = |pair: &[u8; 2], end: usize| pair[end].abs_diff(self.members[end][0]);
+        // The nearest come first, and among those a pair that survives the loss of either device.
         pairs.sort_by_key(|pair| {
+            let distance = |end: usize| parties[end].ports[usize::from(pair[end])].distance;
+            let gap = |end: usize| pair[end].abs_diff(self.members[end][0]);
             (
+                distance(0).max(distance(1)),
                 (0..2).any(|end| self.members[end].contains(&pair[end])),
-                distance(pair, 0).max(distance(pair, 1)),
+                gap(0).max(gap(1)),
             )
         });
         self.paths.extend(pairs.into_iter().take(MAX_STANDBYS).map(|ports| Path {

@@ -95,6 +95,8 @@ impl Link {
         wire: &mut W,
     ) {
         let mut any_alive = false;
+        let waits = self.live.iter().map(|&id| self.strands[usize::from(id)].watch.known_wait());
+        let longest_wait = waits.max().unwrap_or(0);
         for id in self.ids() {
             let limit = self.probe_limit(&self.strands[usize::from(id)]);
             let strand = self.strand(id);
@@ -102,7 +104,8 @@ impl Link {
                 continue;
             }
             let activity = wire.activity(id);
-            let alive = strand.watch.observe(activity, strand.arrivals, step, wire.crowd());
+            let alive = strand.watch.observe(activity, strand.arrivals, step);
+            strand.watch.set_surroundings(longest_wait, wire.crowd());
             if strand.state == State::Live {
                 any_alive |= alive && strand.role != Role::Socket;
             } else if activity.acked > 0 && strand.role == Role::Standby && self.chosen_standby().is_some() {

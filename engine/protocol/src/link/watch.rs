@@ -6,13 +6,16 @@ use crate::{Activity, MICROSECOND, MILLISECOND, Nanos, SECOND};
 const LEAST_PATIENCE: Nanos = 2 * MILLISECOND;
 /// A piece may wait this long for each other flow on its port, with no warning from earlier waits.
 const TURN: Nanos = 100 * MICROSECOND;
-/// Neither a crowd nor false alarms raise the least patience above this.
-const MOST_LEAST_PATIENCE: Nanos = 128 * MILLISECOND;
-/// A strand is stalled after this many of its own longest recent waits.
-const PATIENCE_IN_WAITS: Nanos = 8;
+/// Only a strand's own long waits raise the patience above this.
+const MOST_PATIENCE: Nanos = 150 * MILLISECOND;
+/// A strand is stalled after this many of its link's longest recent waits: in a queue that it shares with its
+/// siblings, it may stand behind all that they have in flight.
+const PATIENCE_IN_WAITS: Nanos = 32;
 /// With no sibling to compare with, a strand is lost after this much silence, or more if it is slow.
 pub(super) const SILENCE_LIMIT: Nanos = 500 * MILLISECOND;
 const LONGEST_SILENCE_LIMIT: Nanos = 5 * SECOND;
+/// So many waits go by before the first guess is forgotten.
+const GUESSED_WAITS: u32 = 16;
 /// Siblings must be heard this often before their word counts against a strand.
 const WITNESSINGS: u32 = 3;
 
@@ -29,8 +32,8 @@ pub(super) struct Watch {
     waits: u32,
     /// The silence when a sibling was first heard, and how often since.
     witness: Option<(Nanos, u32)>,
-    crowd: u32,
-    /// Each stall may have been a false alarm, and doubles the least patience.
+    usual_patience: Nanos,
+    /// Each stall may have been a false alarm, and doubles the patience.
     pub stalls: u32,
 }
 
@@ -45,7 +48,7 @@ impl Watch {
             longest_wait,
             waits: 0,
             witness: None,
-            crowd: 0,
+            usual_patience: MOST_PATIENCE,
             stalls: 0,
         }
     }
@@ -56,13 +59,13 @@ impl Watch {
     }
 
     /// Looks at a strand that was just polled, `step` after the last look. Tells whether it showed life.
-    pub fn observe(&mut self, activity: Activity, arrivals: u64, step: Nanos, crowd: u32) -> bool {
-        self.crowd = crowd;
+    pub fn observe(&mut self, activity: Activity, arrivals: u64, step: Nanos) -> bool {
         let heard = activity.acked + arrivals;
         let alive = std::mem::replace(&mut self.heard, heard) != heard;
         if alive {
             // The first guess is forgotten fast, and what was measured slowly.
-            let fading = if self.waits < 16 { self.longest_wait / 4 } else { self.longest_wait / 64 };
+            let fading =
+                if self.waits < GUESSED_WAITS { self.longest_wait / 4 } else { self.longest_wait / 64 };
             self.longest_wait = self.silence.max(self.longest_wait - fading);
             self.waits = self.waits.saturating_add(1);
             (self.silence, self.quiet, self.witness) = (0, 0, None);
@@ -79,8 +82,19 @@ impl Watch {
     }
 
     pub fn patience(&self) -> Nanos {
-        let least = LEAST_PATIENCE.max(TURN * Nanos::from(self.crowd)) << self.stalls.min(8);
-        least.min(MOST_LEAST_PATIENCE).max(PATIENCE_IN_WAITS * self.longest_wait).min(self.limit())
+        (self.usual_patience << self.stalls).min(MOST_PATIENCE).max(2 * self.longest_wait).min(self.limit())
+    }
+
+    /// Hears of the longest recent wait on the whole link, and of how many flows may share its ports.
+    pub fn set_surroundings(&mut self, longest_wait: Nanos, crowd: u32) {
+        let longest_wait = longest_wait.max(self.longest_wait);
+        self.usual_patience =
+            LEAST_PATIENCE.max(TURN * Nanos::from(crowd)).max(PATIENCE_IN_WAITS * longest_wait);
+    }
+
+    /// The longest recent wait, once it rests on more than a guess.
+    pub fn known_wait(&self) -> Nanos {
+        if self.waits < GUESSED_WAITS { 0 } else { self.longest_wait }
     }
 
     pub fn limit(&self) -> Nanos {

@@ -27,9 +27,13 @@ pub(crate) fn pick(
     let finish = |pace: &Pace| (pace.queued + u64::from(least)) as f32 / pace.rate;
     let earliest = each().map(|(_, pace)| finish(pace)).fold(f32::INFINITY, f32::min);
 
+    // A slow strand queues no longer than the fastest, since a message is only as early as its last piece.
+    let horizon = each().map(|(_, pace)| pace.window as f32 / pace.rate).fold(f32::INFINITY, f32::min);
+    let window = |pace: &Pace| ((pace.rate * horizon) as u64).clamp(2 * u64::from(pace.piece), pace.window);
+
     let mut best: Option<(StrandId, &Pace)> = None;
     let mut left_out = None;
-    for (strand, pace) in each().filter(|&(strand, pace)| pace.queued < pace.window && wire.has_room(strand))
+    for (strand, pace) in each().filter(|&(strand, pace)| pace.queued < window(pace) && wire.has_room(strand))
     {
         if finish(pace) > together.max(earliest) {
             left_out = left_out.or((pace.queued == 0).then_some(strand));

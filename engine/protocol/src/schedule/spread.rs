@@ -19,9 +19,9 @@ const NO_GAIN: f32 = 0.2;
 /// A doubtful gain is measured this many times, and passes if the mean is this much.
 const OPINIONS: u8 = 3;
 const ENOUGH_GAIN: f32 = 0.72;
-/// Rests are counted in windows, so that checking costs a fixed part of the traffic. They double from the first
-/// to the longest. A search that found nothing is not repeated for far longer.
-const FIRST_REST: u32 = 64;
+/// Rests are counted in windows, so that checking costs a fixed part of the traffic. The first is short, in case
+/// noise misled the search. A search that found nothing is not repeated for far longer.
+const FIRST_REST: u32 = 8;
 const LONGEST_REST: u32 = 256;
 const LONGEST_FUTILE_REST: u32 = 1 << 20;
 
@@ -168,7 +168,7 @@ impl Spread {
         // More than all but one member could carry needs no further proof.
         let proven = self.nominal > 0.0 && rate > self.nominal * (self.order.len() as f32 - 0.5);
         if proven || windows > 0 {
-            self.phase = Phase::Rest(if proven { windows.clamp(4, FIRST_REST) } else { windows - 1 });
+            self.phase = Phase::Rest(if proven { FIRST_REST } else { windows - 1 });
             return None;
         }
         (self.candidate, self.search) = (1, Search::default());
@@ -206,7 +206,7 @@ impl Spread {
         let step = Step::Settled { apart: !search.futile, draws: search.all_draws };
         self.rest = match search.futile {
             true => (self.rest * 4).clamp(LONGEST_REST, LONGEST_FUTILE_REST),
-            false => (self.rest * 2).clamp(FIRST_REST, LONGEST_REST),
+            false => (self.rest * 4).clamp(FIRST_REST, LONGEST_REST),
         };
         self.enter(Phase::Rest(self.rest));
         Some(step)

@@ -20,7 +20,7 @@ pub use work::{Completion, Completions, Local, Operation, ReceiveRing, Remote, S
 use crate::{CallError, Result};
 
 /// Some calls return `errno`, and others -1.
-#[inline]
+#[inline(always)]
 fn check(call: &'static str, result: i32) -> Result<()> {
     match result {
         0 => Ok(()),

@@ -94,8 +94,8 @@ impl SendChain {
     /// Adds an unsignalled request to a chain that has room.
     #[inline(always)]
     pub fn push(&mut self, id: u64, operation: Operation, local: Local) {
-        self.parts[self.len] = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
-        let request = &mut self.requests[self.len];
+        let (part, request) = (&mut self.parts[self.len], &mut self.requests[self.len]);
+        *part = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
         self.len += 1;
         let (opcode, remote) = match operation {
             Operation::Write(remote) => (IBV_WR_RDMA_WRITE, Some(remote)),

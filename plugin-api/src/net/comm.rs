@@ -285,7 +285,12 @@ unsafe fn receive<N: Net, const LONE: bool>(
                     let region = if regions.is_null() { null_mut() } else { *regions.add(i) };
                     describe(*data.add(i), LONGEST.min(*lens.add(i)), *tags.add(i), region, (slot, ticket))
                 };
-                with_group(count, entry, |group| N::receive(receiver, group, polled, loans))
+                with_group(
+                    count,
+                    entry,
+                    #[inline(always)]
+                    |group| N::receive(receiver, group, polled, loans),
+                )
             })?);
             Ok(())
         })
@@ -337,13 +342,20 @@ pub(super) unsafe extern "C" fn test<N: Net>(request: Opaque, done: *mut c_int, 
         match request.cast::<Stub<N>>().as_ref() {
             Some(stub) if stub.sending => test_send(stub, done, sizes),
             Some(stub) => test_receive(stub, done, sizes),
-            None => refuse_null("test"),
+            None => test_nothing(),
         }
     }
 }
 
+/// These three share the ABI of `test`, which so only jumps to them.
+#[cold]
 #[inline(never)]
-unsafe fn test_send<N: Net>(stub: &Stub<N>, done: *mut c_int, size: *mut c_int) -> Status {
+extern "C" fn test_nothing() -> Status {
+    refuse_null("test")
+}
+
+#[inline(never)]
+unsafe extern "C" fn test_send<N: Net>(stub: &Stub<N>, done: *mut c_int, size: *mut c_int) -> Status {
     // SAFETY: as in `test`.
     unsafe {
         Comm::drive(stub.comm, "test", |_, driver| {
@@ -364,7 +376,7 @@ unsafe fn test_send<N: Net>(stub: &Stub<N>, done: *mut c_int, size: *mut c_int) 
 }
 
 #[inline(never)]
-unsafe fn test_receive<N: Net>(stub: &Stub<N>, done: *mut c_int, sizes: *mut c_int) -> Status {
+unsafe extern "C" fn test_receive<N: Net>(stub: &Stub<N>, done: *mut c_int, sizes: *mut c_int) -> Status {
     // SAFETY: as in `test`.
     unsafe {
         Comm::drive(stub.comm, "test", |_, driver| {

@@ -100,18 +100,24 @@ impl Sender {
         if region.is_none() && !buffer.is_empty() {
             return Err(about.unregistered());
         }
-        self.0.drive(|end| match &mut end.core {
-            Core::Sending(sender) => sender.send(describe(buffer, tag, region), &mut end.wires),
-            Core::Receiving(_) => Ok(None),
-        })
+        self.0.drive(
+            #[inline(always)]
+            |end| match &mut end.core {
+                Core::Sending(sender) => sender.send(describe(buffer, tag, region), &mut end.wires),
+                Core::Receiving(_) => Ok(None),
+            },
+        )
     }
 
     #[inline(always)]
     pub fn test(&mut self, id: BufferId) -> Result<Poll<()>> {
-        let done = self.0.drive(|end| match &mut end.core {
-            Core::Sending(sender) => sender.test(id, &mut end.wires),
-            Core::Receiving(_) => Ok(false),
-        });
+        let done = self.0.drive(
+            #[inline(always)]
+            |end| match &mut end.core {
+                Core::Sending(sender) => sender.test(id, &mut end.wires),
+                Core::Receiving(_) => Ok(false),
+            },
+        );
         Ok(if done? { Poll::Ready(()) } else { Poll::Pending })
     }
 }
@@ -128,10 +134,13 @@ impl Receiver {
             return Err(about.unregistered());
         }
         let buffers = group.iter().map(|it| describe(it.buffer, it.tag, it.region));
-        self.0.drive(|end| match &mut end.core {
-            Core::Receiving(receiver) => receiver.receive(buffers, &mut end.wires),
-            Core::Sending(_) => Ok(None),
-        })
+        self.0.drive(
+            #[inline(always)]
+            |end| match &mut end.core {
+                Core::Receiving(receiver) => receiver.receive(buffers, &mut end.wires),
+                Core::Sending(_) => Ok(None),
+            },
+        )
     }
 
     #[inline(always)]

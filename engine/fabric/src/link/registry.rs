@@ -45,6 +45,7 @@ impl Region {
 pub(super) struct Keys {
     pub local: [u32; KEYS],
     pub remote: [u32; KEYS],
+    pub has_several: bool,
     /// The range that the CPU may touch; empty for device memory.
     host: (u64, u64),
 }
@@ -108,6 +109,7 @@ impl Entry {
         for (place, port) in
             about.plan.members(about.end).enumerate().chain(standby.map(|port| (STANDBY_KEY, port)))
         {
+            keys.has_several = place > 0;
             match self.on(port, about) {
                 Ok(made) => {
                     (keys.local[place], keys.remote[place]) = (made.region.local_key, made.region.remote_key)

@@ -25,8 +25,7 @@ pub(super) struct SocketStrand {
     notice: Option<Event>,
     /// Whether the ferry is out with a piece.
     ferrying: bool,
-    /// Pieces to send, with their offsets, addresses and regions.
-    outgoing: VecDeque<(Piece, u32, u64, u32)>,
+    outgoing: VecDeque<Outgoing>,
     incoming: VecDeque<(Piece, u32, Vec<u8>)>,
     /// The piece that is being placed.
     placing: Option<(Piece, Vec<u8>)>,
@@ -36,6 +35,15 @@ pub(super) struct SocketStrand {
     told: u64,
     /// Why it cannot go on.
     pub failure: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Outgoing {
+    mark: u32,
+    len: u32,
+    offset: u32,
+    address: u64,
+    region: u32,
 }
 
 #[derive(Default, PartialEq)]
@@ -77,8 +85,8 @@ impl SocketStrand {
 
     #[cold]
     #[inline(never)]
-    pub fn queue(&mut self, piece: Piece, offset: u32, address: u64, region: u32) -> u64 {
-        self.outgoing.push_back((piece, offset, address, region));
+    pub fn queue(&mut self, mark: u32, len: u32, offset: u32, address: u64, region: u32) -> u64 {
+        self.outgoing.push_back(Outgoing { mark, len, offset, address, region });
         self.posted += 1;
         self.posted
     }
@@ -131,20 +139,20 @@ impl Wires {
     /// Copies queued pieces into the socket, as far as the first that needs the ferry.
     #[cold]
     pub fn send_on_socket(&mut self) {
-        while let Some(&(piece, offset, address, region)) =
+        while let Some(&Outgoing { mark, len, offset, address, region }) =
             self.socket.outgoing.front().filter(|_| !self.socket.ferrying)
         {
-            let bytes: &[u8] = if piece.len == 0 {
+            let bytes: &[u8] = if len == 0 {
                 &[]
-            } else if self.regions[region as usize].is_host_memory(address, piece.len) {
+            } else if self.regions[region as usize].is_host_memory(address, len) {
                 // SAFETY: it is registered host memory, and deregistering it under a send empties the queue first.
-                unsafe { std::slice::from_raw_parts(pointer(address), piece.len as usize) }
+                unsafe { std::slice::from_raw_parts(pointer(address), len as usize) }
             } else {
                 self.socket.ferrying = true;
-                self.add_job(Job::Ferry(Trip { region, address, cargo: Cargo::Fetch(piece.len) }));
+                self.add_job(Job::Ferry(Trip { region, address, cargo: Cargo::Fetch(len) }));
                 break;
             };
-            self.channel.queue(&Message::Piece { life: self.socket.life, mark: piece.mark(), offset }, bytes);
+            self.channel.queue(&Message::Piece { life: self.socket.life, mark, offset }, bytes);
             self.socket.outgoing.pop_front();
         }
         self.channel.flush();
@@ -177,9 +185,8 @@ impl Wires {
         self.socket.ferrying = false;
         match (outcome, self.socket.outgoing.pop_front()) {
             (Err(why), _) => self.socket.fail(why),
-            (Ok(bytes), Some((piece, offset, ..))) => {
-                self.channel
-                    .queue(&Message::Piece { life: self.socket.life, mark: piece.mark(), offset }, &bytes);
+            (Ok(bytes), Some(Outgoing { mark, offset, .. })) => {
+                self.channel.queue(&Message::Piece { life: self.socket.life, mark, offset }, &bytes);
                 self.send_on_socket();
             }
             (Ok(_), None) => self.piece_is_placed(),

@@ -297,14 +297,14 @@ impl SendWire for Wires {
         let Some(Slot { strand: Some(strand), local_key, remote_key, .. }) =
             self.slots.get_mut(usize::from(id))
         else {
-            return self.socket.queue(piece, offset, address, source.region);
+            return self.socket.queue(piece.mark(), piece.len, offset, address, source.region);
         };
         if piece.len == 0 {
             return strand.write(piece, Local::EMPTY, strand.nowhere());
         }
         let keys = &self.regions[source.region as usize];
         let mut local = Local::new(address, piece.len, keys.local[*local_key]);
-        if keys.is_host_memory(address, piece.len) {
+        if piece.len <= Strand::INLINE_BYTES && keys.is_host_memory(address, piece.len) {
             // SAFETY: it is registered host memory, and deregistering it under a send shuts the strand first.
             local = unsafe { local.readable() };
         }
@@ -328,17 +328,10 @@ impl ReceiveWire for Wires {
         let Some(Slot { strand: Some(strand), .. }) = self.slots.get_mut(usize::from(id)) else {
             return false;
         };
-        let count = buffers.len().try_into().unwrap_or(u8::MAX);
-        let offer = |&Buffer { address, len, tag, region }: &Buffer| Offer {
-            group,
-            index: 0,
-            count,
-            address,
-            len,
-            tag,
-            keys: self.regions[region as usize].remote,
-        };
-        strand.write_offers(group, buffers.iter().map(offer))
+        strand.write_offers(group, buffers, |region| {
+            let keys = &self.regions[region as usize];
+            (&keys.remote, keys.has_several)
+        })
     }
 
     fn place(&mut self, _: StrandId, buffer: &Buffer, offset: u32) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use braid_ffi::verbs::{
     Block, Capacity, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status,
 };
-use braid_protocol::net::{GROUP_SIZE, Offer, Part, Piece};
+use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, Part, Piece};
 use braid_protocol::{Activity, Endpoint, Event, Frame};
 
 use super::address::Addressed;
@@ -73,6 +73,8 @@ pub(crate) struct Strand {
 }
 
 impl Strand {
+    /// Enough for one offer.
+    pub const INLINE_BYTES: u32 = 64;
     pub fn new(port: &Port, spec: StrandSpec, settings: &Settings) -> Result<Box<Self>, String> {
         let depth = |wanted: u32| wanted.min(port.nic.limits.queue_depth) / 4 * 4;
         let (sends, receives) =
@@ -83,7 +85,7 @@ impl Strand {
                 port.nic.limits.queue_depth
             ));
         }
-        let inline_bytes = if settings.use_inline { 64 } else { 0 };
+        let inline_bytes = if settings.use_inline { Self::INLINE_BYTES } else { 0 };
         let mut queue = Addressed::new(port, Capacity { sends, receives, inline_bytes }, settings)?;
         let block = Block::new(&port.nic.domain, mailbox::FRAMES_IN + (receives * FRAME_BYTES) as usize)
             .map_err(|error| format!("{error}; check the locked-memory limit (ulimit -l)"))?;
@@ -161,7 +163,7 @@ impl Strand {
         u64::from(self.queue.pair.capacity.sends) - (self.activity.posted - self.activity.acked)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_credit(&mut self, reserve: u64) -> bool {
         if self.credits_used + reserve >= self.credits {
             self.credits =
@@ -252,15 +254,23 @@ impl Strand {
         self.in_mailbox(mailbox::SCRATCH)
     }
 
+    /// Writes a group's offers. `keys` gives a region's, and whether any but the first is in use.
     #[inline(always)]
-    pub fn write_offers(&mut self, group: u64, offers: impl Iterator<Item = Offer>) -> bool {
+    pub fn write_offers<'k>(
+        &mut self,
+        group: u64,
+        buffers: &[Buffer],
+        keys: impl Fn(u32) -> (&'k [u32; KEYS], bool),
+    ) -> bool {
         if self.free_slots() <= RESERVE {
             return false;
         }
-        let (at, mut len) = (mailbox::offers_at(group), 0);
-        for (index, offer) in offers.enumerate() {
-            mailbox::store_offer(self.block.array(at + index * OFFER_BYTES), &offer);
-            len += 64;
+        let (at, count) = (mailbox::offers_at(group), buffers.len().try_into().unwrap_or(u8::MAX));
+        let mut len = 0;
+        for (before, buffer) in (0..).step_by(OFFER_BYTES).zip(buffers) {
+            let (keys, wide) = keys(buffer.region);
+            mailbox::store_offer(self.block.array(at + before as usize), (group, count), buffer, keys, wide);
+            len = before + mailbox::NARROW_BYTES * if wide { 2 } else { 1 };
         }
         self.push(Operation::Write(self.in_mailbox(at)), self.own(at, len));
         if self.activity.posted - self.activity.signalled >= self.offers_per_signal {
@@ -272,16 +282,16 @@ impl Strand {
 
     #[inline(always)]
     pub fn read_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        mailbox::load_offer(self.block.array(mailbox::offers_at(group)), group, 0, &mut into[0])
+        mailbox::load_offer(self.block.array(mailbox::offers_at(group)), group, &mut into[0])
             && (into[0].count == 1 || self.read_other_offers(group, into))
     }
 
     #[inline(never)]
     fn read_other_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        (1..into[0].count).all(|index| {
-            let cell = self.block.array(mailbox::offers_at(group) + usize::from(index) * OFFER_BYTES);
-            mailbox::load_offer(cell, group, index, &mut into[usize::from(index)])
-        })
+        let count = usize::from(into[0].count);
+        let cell = |index| self.block.array(mailbox::offers_at(group) + index * OFFER_BYTES);
+        (2..=GROUP_SIZE).contains(&count)
+            && (1..count).all(|index| mailbox::load_offer(cell(index), group, &mut into[index]))
     }
 
     pub fn probe(&mut self, full: bool) {

@@ -349,7 +349,7 @@ impl Link {
     }
 
     /// Takes in every event that a strand has.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<W: Wire>(&mut self, id: StrandId, traffic: &mut impl Traffic<W>, wire: &mut W) {
         while let Some(event) = wire.poll(id) {
             match event {

@@ -7,7 +7,7 @@ const LEAST_PATIENCE: Nanos = 2 * MILLISECOND;
 /// A piece may wait this long for each other flow on its port, with no warning from earlier waits.
 const TURN: Nanos = 100 * MICROSECOND;
 /// Only a strand's own long waits raise the patience above this.
-const MOST_PATIENCE: Nanos = 150 * MILLISECOND;
+const MOST_PATIENCE: Nanos = 100 * MILLISECOND;
 /// A strand is stalled after this many of its link's longest recent waits: in a queue that it shares with its
 /// siblings, it may stand behind all that they have in flight.
 const PATIENCE_IN_WAITS: Nanos = 32;

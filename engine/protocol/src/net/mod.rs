@@ -69,12 +69,13 @@ pub struct Write<'a> {
     pub piece: Piece,
     pub offset: u32,
     /// The whole message.
-    pub source: &'a Buffer,
+    pub source: Buffer,
     pub target: &'a Offer,
 }
 
 pub trait SendWire: Wire {
-    /// Copies a whole group of offers into `into`, if this strand has brought it.
+    /// Reads into `into`, and tells whether this strand has brought the whole group. An offer's `index` is not set,
+    /// nor are keys that the receiver does not have.
     fn read_offers(&mut self, strand: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool;
 
     fn has_room(&mut self, strand: StrandId) -> bool;

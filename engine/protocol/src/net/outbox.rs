@@ -33,10 +33,10 @@ struct Flights {
 }
 
 pub(super) struct Outbox {
-    pub offers: Box<[[Offer; GROUP_SIZE]; GROUPS]>,
+    pub offers: [[Offer; GROUP_SIZE]; GROUPS],
     /// For each slot, the group whose offers are all there.
     pub whole: [u64; GROUPS],
-    pub messages: Box<[Message; GROUPS * GROUP_SIZE]>,
+    pub messages: [Message; GROUPS * GROUP_SIZE],
     pub held: usize,
     /// Whether a send was turned away since the last tending.
     pub refused: bool,
@@ -59,9 +59,9 @@ impl Outbox {
             Flights { flying: VecDeque::with_capacity(room), acked: 0 }
         };
         Self {
-            offers: Box::new([[Offer::default(); GROUP_SIZE]; GROUPS]),
+            offers: [[Offer::default(); GROUP_SIZE]; GROUPS],
             whole: [config.first_number.wrapping_sub(1); GROUPS],
-            messages: Box::new([Message::default(); GROUPS * GROUP_SIZE]),
+            messages: [Message::default(); GROUPS * GROUP_SIZE],
             held: 0,
             refused: false,
             backlog: 0,
@@ -80,7 +80,7 @@ impl Outbox {
         self.messages[usize::from(id)] = message;
         self.held += 1;
         self.needs_pump = true;
-        let (stretch, source) = (Stretch { id, offset: 0, len: message.source.len }, &message.source);
+        let (stretch, source) = (Stretch { id, offset: 0, len: message.source.len }, message.source);
         // A small message on a link with one strand has nothing to be decided.
         match self
             .scheduler
@@ -99,7 +99,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn launch(&mut self, strand: StrandId, stretch: Stretch, source: &Buffer, wire: &mut impl SendWire) {
+    fn launch(&mut self, strand: StrandId, stretch: Stretch, source: Buffer, wire: &mut impl SendWire) {
         let Stretch { id, offset, len } = stretch;
         let target = &self.offers[usize::from(id) / GROUP_SIZE][usize::from(id) % GROUP_SIZE];
         let position = wire
@@ -144,7 +144,7 @@ impl Outbox {
             }
             self.backlog -= u64::from(len);
             let source = message.source;
-            self.launch(strand, Stretch { id, offset, len }, &source, wire);
+            self.launch(strand, Stretch { id, offset, len }, source, wire);
             self.scheduler.posted(strand, len, wire);
         }
         link.live().iter().for_each(|&strand| wire.ring(strand));
@@ -192,7 +192,7 @@ impl<W: SendWire> Traffic<W> for Outbox {
     #[inline]
     fn acked(&mut self, link: &mut Link, strand: StrandId, position: u64, wire: &mut W) {
         let bytes = self.land(link, strand, |at, _| at <= position);
-        self.scheduler.acked(strand, bytes, wire);
+        self.scheduler.acked(strand, bytes, self.backlog, wire);
     }
 
     fn offered(&mut self, offer: Offer) -> Result<(), Failure> {

@@ -73,7 +73,11 @@ impl Receiver {
         // If the slot's last group finished without its written offer, that may still land on top of this one.
         let slot_is_safe = !std::mem::take(&mut group.offered_twice);
         let strand = self.link.lead().filter(|_| slot_is_safe);
-        if !strand.is_some_and(|strand| wire.write_offers(strand, number, &group.buffers[..count])) {
+        let written = match strand {
+            Some(strand) => wire.write_offers(strand, number, &group.buffers[..count]),
+            None => false,
+        };
+        if !written {
             group.tell(&mut self.link, wire);
             self.link.flush(wire);
         }
@@ -148,6 +152,22 @@ impl Inbox {
     }
 }
 
+impl Fill {
+    /// Counts a piece of a message that was split, and tells whether that is all of it.
+    fn add(&mut self, piece: Piece, capacity: u32) -> Result<bool, Failure> {
+        self.arrived = self.arrived.saturating_add(piece.len);
+        if let Part::Last { offset } = piece.part {
+            self.total = Some(offset.saturating_add(piece.len));
+        }
+        let total = self.total.unwrap_or(capacity);
+        if self.arrived > total || total > capacity {
+            Err(MISFIT)
+        } else {
+            Ok(self.total == Some(self.arrived))
+        }
+    }
+}
+
 impl Group {
     #[cold]
     fn tell(&self, link: &mut Link, wire: &impl ReceiveWire) {
@@ -176,19 +196,19 @@ impl<W: ReceiveWire> Traffic<W> for Inbox {
         let id = usize::from(piece.buffer);
         let (group, index) = (&mut self.groups[id / GROUP_SIZE], id % GROUP_SIZE);
         let fill = &mut group.fills[index];
-        fill.arrived = fill.arrived.saturating_add(piece.len);
-        match piece.part {
-            Part::Whole => fill.total = Some(piece.len),
-            Part::Last { offset } => fill.total = Some(offset.saturating_add(piece.len)),
-            Part::Inner => {}
-        }
         let capacity = group.buffers[index].len;
-        let total = fill.total.unwrap_or(capacity);
-        if group.unfilled & 1 << index == 0 || fill.arrived > total || total > capacity {
+        let is_full = match piece.part {
+            Part::Whole if piece.len <= capacity && fill.arrived == 0 => {
+                fill.arrived = piece.len;
+                true
+            }
+            _ => fill.add(piece, capacity)?,
+        };
+        if group.unfilled & 1 << index == 0 {
             return Err(MISFIT);
         }
         group.strands |= 1 << (strand % 64);
-        if fill.total == Some(fill.arrived) {
+        if is_full {
             group.unfilled &= !(1 << index);
             self.unfinished -= usize::from(group.unfilled == 0);
         }

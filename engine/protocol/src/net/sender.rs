@@ -9,7 +9,7 @@ use crate::schedule::pace::WORTH_TIMING;
 /// The sending end of a link, and its leader.
 pub struct Sender {
     pub link: Link,
-    outbox: Outbox,
+    outbox: Box<Outbox>,
     /// The oldest group with a buffer that no message has taken.
     group: u64,
     /// A bit for each of its buffers that is taken.
@@ -17,32 +17,33 @@ pub struct Sender {
     polls: u32,
 }
 
+struct Match {
+    id: BufferId,
+    capacity: u32,
+    ends_group: bool,
+}
+
 impl Sender {
     /// Under adaptive routing, `longest_tail` is the longest write that may carry its own mark.
     pub fn new(config: Config, longest_tail: Option<u32>) -> Self {
-        let (outbox, group) = (Outbox::new(&config, longest_tail), config.first_number);
+        let (outbox, group) = (Outbox::new(&config, longest_tail).into(), config.first_number);
         Self { link: Link::new(config, true), outbox, group, taken: 0, polls: 0 }
     }
 
     /// Starts a send, and gives the id to test. `None` means that no buffer is on offer for it yet.
     #[inline(always)]
     pub fn send(&mut self, source: Buffer, wire: &mut impl SendWire) -> Result<Option<BufferId>, Failure> {
-        let Some(index) = self.find_offer(source.tag, wire) else {
+        let Some(Match { id, capacity, ends_group }) = self.find_offer(source.tag, wire) else {
             self.outbox.refused = true;
             self.count_poll(wire);
             return self.link.failure().map_or(Ok(None), Err);
         };
-        let slot = slot_of(self.group);
-        let offer = &self.outbox.offers[slot][index];
-        let (capacity, count) = (offer.len, offer.count);
         if source.len > capacity {
             self.link.fail(Failure::TooLong { len: source.len, capacity, tag: source.tag }, wire);
         }
         if let Some(failure) = self.link.failure() {
             return Err(failure);
         }
-        #[allow(clippy::cast_possible_truncation, reason = "32 slots of 8 buffers")]
-        let id = (slot * GROUP_SIZE + index) as BufferId;
         let others_in_flight = self.outbox.held > 0;
         self.outbox.accept(
             id,
@@ -50,9 +51,10 @@ impl Sender {
             &self.link,
             wire,
         );
-        self.taken |= 1 << index;
-        if u32::from(self.taken) + 1 == 1 << count {
+        if ends_group {
             (self.group, self.taken) = (self.group.wrapping_add(1), 0);
+        } else {
+            self.taken |= 1 << (usize::from(id) % GROUP_SIZE);
         }
         // A caller with other sends in flight is about to test them, and small sends can share that doorbell.
         if !others_in_flight || source.len >= WORTH_TIMING {
@@ -62,7 +64,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn find_offer(&mut self, tag: i32, wire: &mut impl SendWire) -> Option<usize> {
+    fn find_offer(&mut self, tag: i32, wire: &mut impl SendWire) -> Option<Match> {
         let (group, slot) = (self.group, slot_of(self.group));
         let offers = &mut self.outbox.offers[slot];
         if self.outbox.whole[slot] != group {
@@ -72,13 +74,14 @@ impl Sender {
             }
             self.outbox.whole[slot] = group;
         }
-        let fits = |index: usize| offers[index].tag == tag && self.taken & 1 << index == 0;
-        let index = if fits(0) {
-            0
-        } else {
-            (1..GROUP_SIZE.min(offers[0].count.into())).find(|&index| fits(index))?
+        let (index, ends_group) = match offers[0].count {
+            1 => (offers[0].tag == tag).then_some((0, true))?,
+            _ => find_in_group(offers, self.taken, tag)?,
         };
-        (!self.outbox.messages[slot * GROUP_SIZE + index].held).then_some(index)
+        #[allow(clippy::cast_possible_truncation, reason = "32 slots of 8 buffers")]
+        let id = (slot * GROUP_SIZE + index) as BufferId;
+        let capacity = offers[index % GROUP_SIZE].len;
+        (!self.outbox.messages[usize::from(id)].held).then_some(Match { id, capacity, ends_group })
     }
 
     /// Makes progress, and tells whether the message's source is free. If so, the id is free too.
@@ -101,7 +104,7 @@ impl Sender {
         let mut index = 0;
         while let Some(&strand) = self.link.live().get(index) {
             if self.outbox.is_flying(strand) {
-                self.link.poll(strand, &mut self.outbox, wire);
+                self.link.poll(strand, &mut *self.outbox, wire);
             }
             index += 1;
         }
@@ -124,7 +127,7 @@ impl Sender {
     pub fn tend(&mut self, wire: &mut impl SendWire) {
         self.polls = 0;
         self.outbox.redraw(&mut self.link, wire);
-        self.link.tend(&mut self.outbox, wire);
+        self.link.tend(&mut *self.outbox, wire);
         self.outbox.pump(&mut self.link, wire);
     }
 
@@ -154,4 +157,11 @@ fn read_any(
     wire: &mut impl SendWire,
 ) -> Option<()> {
     strands.iter().any(|&strand| wire.read_offers(strand, group, into)).then_some(())
+}
+
+/// The free buffer with this tag, and whether it is the last free one.
+#[inline(never)]
+fn find_in_group(offers: &[Offer; GROUP_SIZE], taken: u8, tag: i32) -> Option<(usize, bool)> {
+    let free = || (0..GROUP_SIZE.min(offers[0].count.into())).filter(|index| taken & 1 << index == 0);
+    Some((free().find(|&index| offers[index].tag == tag)?, free().count() == 1))
 }

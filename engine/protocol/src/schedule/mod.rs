@@ -121,18 +121,25 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn acked(&mut self, strand: StrandId, bytes: u64, wire: &mut impl Wire) {
+    pub fn acked(&mut self, strand: StrandId, bytes: u64, backlog: u64, wire: &mut impl Wire) {
         let pace = &mut self.paces[usize::from(strand)];
         pace.queued -= bytes;
         if pace.is_timing() && bytes > 0 {
-            self.measure(strand, bytes, wire);
+            self.measure(strand, bytes, backlog, wire);
         }
     }
 
     #[inline(never)]
-    fn measure(&mut self, strand: StrandId, bytes: u64, wire: &mut impl Wire) {
+    fn measure(&mut self, strand: StrandId, bytes: u64, backlog: u64, wire: &mut impl Wire) {
         let now = wire.now();
         self.paces[usize::from(strand)].sample(bytes, now);
+        // Every carrier is empty though work was waiting, so the windows did not cover the gap between two polls.
+        if backlog > 0
+            && self.carriers.contains(&strand)
+            && self.carriers.iter().all(|&it| self.paces[usize::from(it)].queued == 0)
+        {
+            self.paces.iter_mut().for_each(Pace::deepen);
+        }
         let Some(bond) = self.bond_of[usize::from(strand)].map(|bond| &mut self.bonds[bond]) else { return };
         let (mut active, mut resting) = (0, if bond.is_active(strand) { 0 } else { bytes });
         for &other in bond.strands() {

@@ -18,12 +18,17 @@ const MEMORY: f32 = 0.875;
 /// Until this many samples are in, a strand gets a small window.
 const TRUSTED_AFTER: u32 = 4;
 
+/// A window is 8 to 64 pieces. It doubles when the strand runs dry between two polls, and shrinks slowly.
+const DEPTH: std::ops::RangeInclusive<u32> = 8 * 16..=64 * 16;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Pace {
     /// Decayed sums of bytes acknowledged and of the busy time that they took.
     bytes: f32,
     nanos: f32,
     samples: u32,
+    /// The window, in sixteenths of a piece.
+    depth: u32,
     busy_since: Option<Nanos>,
     /// In bytes per nanosecond.
     pub rate: f32,
@@ -39,6 +44,7 @@ impl Pace {
             bytes: 64.0,
             nanos: 1_000.0,
             samples: 0,
+            depth: *DEPTH.start(),
             busy_since: None,
             rate: 0.0,
             piece: 0,
@@ -67,6 +73,12 @@ impl Pace {
         self.samples = self.samples.saturating_add(1);
         self.busy_since = (self.queued > 0).then_some(now);
         self.idle_since = now;
+        self.depth = (self.depth - u32::from(self.samples.is_multiple_of(4))).max(*DEPTH.start());
+        self.derive();
+    }
+
+    pub fn deepen(&mut self) {
+        self.depth = (self.depth * 2).min(*DEPTH.end());
         self.derive();
     }
 
@@ -94,6 +106,7 @@ impl Pace {
     fn derive(&mut self) {
         self.rate = (self.bytes / self.nanos.max(1.0)).max(1e-6);
         self.piece = ((self.rate * PIECE_NANOS) as u32).clamp(SMALLEST_PIECE, LARGEST_PIECE) / GRAIN * GRAIN;
-        self.window = u64::from(self.piece) * if self.samples < TRUSTED_AFTER { 4 } else { 8 };
+        self.window =
+            u64::from(self.piece) * if self.samples < TRUSTED_AFTER { 4 } else { u64::from(self.depth / 16) };
     }
 }

@@ -183,7 +183,9 @@ impl Spread {
         let mean = search.gains / f32::from(search.opinions);
         // A strand that passed before is not redrawn on one poor window.
         let on_trust = self.rest > 0 && search.draws == 0;
-        let is_clear = search.opinions == 1 && (FULL_GAIN.contains(&gain) || (gain < NO_GAIN && !on_trust));
+        let beyond_doubt =
+            if on_trust { gain >= ENOUGH_GAIN } else { FULL_GAIN.contains(&gain) || gain < NO_GAIN };
+        let is_clear = search.opinions == 1 && beyond_doubt;
         if !is_clear && search.opinions < OPINIONS {
             return self.regroup(Phase::Without);
         }
@@ -206,7 +208,7 @@ impl Spread {
         let step = Step::Settled { apart: !search.futile, draws: search.all_draws };
         self.rest = match search.futile {
             true => (self.rest * 4).clamp(LONGEST_REST, LONGEST_FUTILE_REST),
-            false => (self.rest * 4).clamp(FIRST_REST, LONGEST_REST),
+            false => (self.rest * 16).clamp(FIRST_REST, LONGEST_REST),
         };
         self.enter(Phase::Rest(self.rest));
         Some(step)

@@ -44,7 +44,7 @@ struct Shared {
     workers: [Workers; 3],
     /// The most flows that NCCL has said to expect at once.
     crowd: AtomicU32,
-    links_made: AtomicU8,
+    senders_made: AtomicU8,
     /// Limit the lines about strangers, and those about paths.
     stranger_lines: Throttle,
     path_lines: Throttle,
@@ -63,7 +63,7 @@ impl Fabric {
             keeper: Keeper::default(),
             workers: Default::default(),
             crowd: AtomicU32::new(0),
-            links_made: AtomicU8::new(0),
+            senders_made: AtomicU8::new(0),
             stranger_lines: Throttle::new(2),
             path_lines: Throttle::new(32),
         })))

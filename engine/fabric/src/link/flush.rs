@@ -80,9 +80,13 @@ impl Flusher {
         let number = self.done + self.pending.len() as u64;
         let mut flush = Flush { buffer, reads: [0; KEYS], detours: 0 };
         for place in (0..KEYS).filter(|&place| self.strands_at[place] & strands != 0) {
-            let remote =
-                Remote { address: buffer.address, key: wires.regions[buffer.region as usize].remote[place] };
-            match self.loopbacks[place].as_mut().map(|loopback| loopback.post(Operation::Read(remote), 1)) {
+            let keys = &wires.regions[buffer.region as usize];
+            let remote = Remote { address: buffer.address, key: keys.remote[place] };
+            match self.loopbacks[place]
+                .as_mut()
+                .filter(|_| keys.places & 1 << place != 0)
+                .map(|loopback| loopback.post(Operation::Read(remote), 1))
+            {
                 Some(Ok(position)) => flush.reads[place] = position,
                 _ => flush.detour(number, place, wires),
             }

@@ -214,7 +214,7 @@ pub(crate) struct Opening(Open);
 impl Opening {
     pub fn new(shared: Arc<Shared>, ends: Ends, plan: Plan, channel: Channel) -> Self {
         let end = if ends.sending { setup::End::Sender } else { setup::End::Receiver };
-        let turn = shared.links_made.fetch_add(1, Ordering::Relaxed);
+        let turn = shared.senders_made.fetch_add(ends.sending.into(), Ordering::Relaxed);
         let about = Arc::new(About { shared, ends, plan, end, turn, abandoned: false.into() });
         let (settings, paths) = (&about.shared.settings, &about.plan.paths);
         let rdma = about.shared.devices.rdma();

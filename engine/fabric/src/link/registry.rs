@@ -45,7 +45,8 @@ impl Region {
 pub(super) struct Keys {
     pub local: [u32; KEYS],
     pub remote: [u32; KEYS],
-    pub has_several: bool,
+    /// A bit for each place that holds a key.
+    pub places: u16,
     /// The range that the CPU may touch; empty for device memory.
     host: (u64, u64),
 }
@@ -109,10 +110,10 @@ impl Entry {
         for (place, port) in
             about.plan.members(about.end).enumerate().chain(standby.map(|port| (STANDBY_KEY, port)))
         {
-            keys.has_several = place > 0;
             match self.on(port, about) {
                 Ok(made) => {
-                    (keys.local[place], keys.remote[place]) = (made.region.local_key, made.region.remote_key)
+                    keys.places |= 1 << place;
+                    (keys.local[place], keys.remote[place]) = (made.region.local_key, made.region.remote_key);
                 }
                 // A dead device carries nothing more, and must not stop the others.
                 Err(_) if about.ports()[port].nic.failed.load(Ordering::Relaxed) => {}

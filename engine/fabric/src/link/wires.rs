@@ -330,7 +330,7 @@ impl ReceiveWire for Wires {
         };
         strand.write_offers(group, buffers, |region| {
             let keys = &self.regions[region as usize];
-            (&keys.remote, keys.has_several)
+            (&keys.remote, keys.places > 1)
         })
     }
 

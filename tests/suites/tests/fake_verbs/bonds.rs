@@ -58,7 +58,9 @@ fn f12_each_peers_queue_pairs_split_over_the_members_whoever_takes_turns() {
             let of_each_link: Vec<_> = members.chunks(2).map(|link| link[0] + link[1]).collect();
             assert_eq!(of_each_link, [1, 1], "{steering:?}: {members:?}");
             assert_eq!(job.seen("b", |pair| pair.affinity), [0, 1]);
-            assert!(steering == Steering::FixedAffinity || members == [0, 1, 0, 1], "{members:?}");
+            // Pinned strands go to the members in the plugin's order, which turns with each link that sends.
+            let turned = if with_neighbour { [0, 1, 1, 0] } else { [1, 0, 1, 0] };
+            assert!(steering == Steering::FixedAffinity || members == turned, "{members:?}");
             assert_eq!(
                 job.a.lines_with("unverified").len(),
                 usize::from(steering == Steering::FixedAffinity)

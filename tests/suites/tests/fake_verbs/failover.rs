@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use braid_fake_verbs::{Call, Flow};
 
-use crate::job::{Job, changed, hosts, rails};
+use crate::job::{Job, assert_names, changed, hosts, rails};
 use crate::rank::{Kind, Order, Settings, Table};
 use crate::run::{AUTO, RAILS, RETRY_EXCEEDED, Refuge, Run, TCP, flushing, until};
 use crate::stream::Load;
@@ -217,4 +217,17 @@ fn a_receiver_that_is_stopped_for_five_seconds_puts_no_byte_on_tcp() {
     run.settles_on(&RAILS[..1]);
     let mut job = run.finish_without_tcp();
     assert_eq!([job.a.warnings(), job.b.warnings()].concat(), [""; 0]);
+}
+
+#[test]
+fn a_post_that_fails_once_leaves_no_hole_in_a_message() {
+    let mut run = Run::new(Job::new(flushing(1), &[]), &[0], Load::of(&[4096, 1 << 20, 100], Kind::Host));
+    for _ in 0..4 {
+        let returns = run.a.lines_with(" back, after ").len();
+        run.settles_on(&RAILS[..1]);
+        run.fabric.fail("a", braid_fake_verbs::Call::PostSend, libc::ENOMEM, 1);
+        until(|| (run.a.lines_with(" back, after ").len() > returns).then_some(()).ok_or("no return".into()));
+    }
+    assert_names(&run.a.logs("lost path"), &["ibv_post_send failed"]);
+    run.finish();
 }

@@ -38,6 +38,37 @@ fn a_standby_registers_old_and_new_memory_by_the_route_that_it_came() {
 }
 
 #[test]
+fn a_standby_registers_in_strict_order_and_is_dropped_if_it_cannot_reach_the_memory() {
+    const LOCAL_PROTECTION: u32 = 4;
+    let mut run = Run::new(Job::new(flushing(3), &[]), &[0], Load::mixed(Kind::PeerMemory));
+    run.fabric.cut(RAILS[2]);
+    run.fabric.set_up(RAILS[0], false);
+    run.settles_on(&RAILS[1..2]);
+    let relaxed =
+        |rail| run.fabric.report(rail).regions.iter().any(|it| it.device_memory && it.relaxed_ordering);
+    assert_eq!([RAILS[0], RAILS[1]].map(relaxed), [true, false]);
+    run.fabric.restore(RAILS[2]);
+    run.fabric.fail_completion("a/mlx5_1", LOCAL_PROTECTION, 0);
+    run.settles_on(&RAILS[2..]);
+    assert_names(&run.a.logs("lost path mlx5_1"), &["status 4"]);
+    run.finish();
+}
+
+#[test]
+fn a_standby_that_refuses_new_memory_does_not_fail_its_registration() {
+    let mut run = Refuge::Standby.start(flushing(2), Load::mixed(Kind::PeerMemory));
+    run.fabric.set_up(RAILS[0], false);
+    run.settles_on(&RAILS[1..2]);
+    run.fabric.set_up(RAILS[0], true);
+    run.settles_on(&RAILS[..1]);
+    run.drain();
+    run.fabric.fail(RAILS[1], Call::RegMr, libc::EFAULT, u32::MAX);
+    run.start();
+    run.settles_on(&RAILS[..1]);
+    run.finish_without_tcp();
+}
+
+#[test]
 fn what_one_standby_brought_is_flushed_after_another_has_taken_over() {
     let load = Load::of(&[200_000], Kind::PeerMemory);
     let mut run = Run::new(Job::new(flushing(3), &[]), &[0], load);

@@ -44,6 +44,7 @@ fn a_connection_uses_a_whole_bond_and_outlives_its_paths() {
             traffic_moves_to_tcp_and_back_when_the_only_rail_is_lost,
             a_standby_takes_over,
             f04_a_rail_is_used_again_after_its_gid_has_moved,
+            a_standby_takes_over_when_the_socket_is_lost_with_the_rail,
         ] {
             let start = Instant::now();
             case(&mut lab).unwrap_or_else(|error| panic!("{name}: {error:#}"));
@@ -163,6 +164,18 @@ fn lose_the_rail_to_a_standby(rails: &mut [Rail], processes: [&Process; 2]) -> R
 
 fn a_standby_takes_over(Lab { rails, .. }: &mut Lab) -> Result<()> {
     lose_the_rail_to_a_standby(rails, [&Process::new(); 2])
+}
+
+fn a_standby_takes_over_when_the_socket_is_lost_with_the_rail(Lab { rails, .. }: &mut Lab) -> Result<()> {
+    let on_rail = |end: usize| {
+        Process::new().env("NCCL_SOCKET_IFNAME", format!("={}", rails[0].devices[end].interface))
+    };
+    let (sender, receiver) = (on_rail(0), on_rail(1));
+    rails[0].route_tcp_over_the_wire()?;
+    let on_loopback = network::loopback_bytes()?;
+    lose_the_rail_to_a_standby(rails, [&sender, &receiver])?;
+    ensure!(network::loopback_bytes()? == on_loopback, "the socket skipped the wire, so it was never lost");
+    Ok(())
 }
 
 fn f04_a_rail_is_used_again_after_its_gid_has_moved(Lab { rails, .. }: &mut Lab) -> Result<()> {

@@ -20,6 +20,10 @@ const PACKAGES: [&str; 5] = ["qemu-system-x86", "kmod", "iproute2", "libibverbs1
 
 const INSIDE: &str = "RIG_IN_GUEST";
 
+/// The kernel patches its own code through a breakpoint. Now and then QEMU's other CPU still runs one that is gone,
+/// and the kernel panics with this on its console. It says nothing about the command.
+const STALE_BREAKPOINT: &str = "Oops: int3:";
+
 /// Whether this process runs in the guest.
 pub fn is_inside() -> bool {
     std::env::var_os(INSIDE).is_some()
@@ -108,6 +112,16 @@ impl Guest {
         ensure!(cfg!(target_arch = "x86_64"), "the lab guest runs the host's programs, and is x86-64 only");
         packages::ensure(&PACKAGES)?;
         let kernel = kernel::fetch()?;
+        self.boot(&kernel, command).or_else(|error| {
+            if !error.to_string().contains(STALE_BREAKPOINT) {
+                return Err(error);
+            }
+            process::announce("The guest's kernel met a stale breakpoint in the emulator; booting it again.");
+            self.boot(&kernel, command)
+        })
+    }
+
+    fn boot(&self, kernel: &Path, command: &Command) -> Result<Outcome> {
         let job = tempfile::tempdir()?;
         let job = job.path();
         // The kernel calls this to load veth, bonding, netem and the rest on demand.
@@ -116,7 +130,7 @@ impl Guest {
         fs::set_permissions(job.join("modprobe"), fs::Permissions::from_mode(0o755))?;
         fs::write(job.join("run"), self.script(command)?)?;
 
-        let mut qemu = self.qemu(&kernel, job).spawn().context("could not start qemu-system-x86_64")?;
+        let mut qemu = self.qemu(kernel, job).spawn().context("could not start qemu-system-x86_64")?;
         let (pipe, live) = (qemu.stdout.take().context("QEMU has no output")?, self.live);
         let reader = thread::spawn(move || collect(pipe, live));
         let deadline = Instant::now() + self.timeout;

@@ -70,8 +70,8 @@ impl Sender {
         };
         let number = self.written + self.queue.len() as u64;
         let mut header = [0; HEADER];
-header[..8].copy_from_slice(&(u64::from(tag.cast_unsigned()) << 32 | u64::from(len)).to_le_bytes());
-self.queue.push_back((header, buffer));
+        header[..8].copy_from_slice(&(u64::from(tag.cast_unsigned()) << 32 | u64::from(len)).to_le_bytes());
+        self.queue.push_back((header, buffer));
         self.unlooked_bytes += buffer.len() + 64;
         self.held += 1;
         // A caller with other sends in flight is about to test them, and small sends can share that write.

@@ -18,7 +18,7 @@ pub use sender::Sender;
 use crate::setup::{Channel, Ends, Message};
 
 /// A message's length and tag.
-const HEADER: usize = 64;
+const HEADER: usize = 8;
 /// How often a caller that is kept waiting looks at the set-up socket.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 

@@ -162,8 +162,8 @@ impl Receiver {
             self.end += progress(self.sockets[0].read(&mut self.staging[self.end..ahead]))?;
             return Ok(());
         };
-        let [a, b, c, d, e, f, g, h, ..] = *header;
-        let (len, tag) = (u32::from_le_bytes([a, b, c, d]) as usize, i32::from_le_bytes([e, f, g, h]));
+        let [a, b, c, d, tag @ ..] = *header;
+        let (len, tag) = (u32::from_le_bytes([a, b, c, d]) as usize, i32::from_le_bytes(tag));
         let target = self.posted.claim(tag);
         match target {
             Some((_, target)) => _ = target.bytes(len, tag, loans)?,

@@ -69,9 +69,7 @@ impl Sender {
             return Err(self.control.ends.error(ErrorKind::Argument, NOT_HOST_MEMORY));
         };
         let number = self.written + self.queue.len() as u64;
-        let mut header = [0; HEADER];
-        header[..8].copy_from_slice(&(u64::from(tag.cast_unsigned()) << 32 | u64::from(len)).to_le_bytes());
-        self.queue.push_back((header, buffer));
+        self.queue.push_back(((u64::from(tag.cast_unsigned()) << 32 | u64::from(len)).to_le_bytes(), buffer));
         self.unlooked_bytes += buffer.len() + 64;
         self.held += 1;
         // A caller with other sends in flight is about to test them, and small sends can share that write.

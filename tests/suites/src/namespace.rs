@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use braid_rig::process;
+use braid_rig::{packages, process};
 
 use crate::Process;
 
@@ -12,6 +12,9 @@ impl Process {
     /// A new network namespace has only `lo`, which is down.
     #[track_caller]
     pub fn unshare(self, kinds: &[&str]) -> Self {
+        if kinds.contains(&"net") {
+            packages::ensure_programs(&[("ip", "iproute2")]).unwrap();
+        }
         let kinds: Vec<_> = kinds.iter().map(|kind| format!("--{kind}")).collect();
         let works = |rights: &&[&str]| {
             process::succeeds(Command::new("unshare").args(*rights).args(&kinds).arg("true"))

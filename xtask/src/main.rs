@@ -47,7 +47,9 @@ fn main() -> ExitCode {
 }
 
 fn stage() -> Result<()> {
-    println!("{}", build::staged_net_plugin()?.display());
+    for kind in build::PLUGINS {
+        println!("{}", build::staged_plugin(kind)?.display());
+    }
     println!("{}", build::staged_command()?.display());
     Ok(())
 }

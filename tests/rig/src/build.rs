@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 
 use crate::{cache, handover, process};
 
-/// Each plugin's package, and the name under which NCCL looks for it.
-const PLUGINS: [(&str, &str); 1] = [("braid-net", "libnccl-net-braid.so")];
+/// The kinds of plugin, as NCCL spells them in a library's name. Each is the package `braid-<kind>`.
+pub const PLUGINS: [&str; 4] = ["net", "rma", "gin", "profiler"];
 
 /// The root of the checkout.
 pub fn workspace() -> &'static Path {
@@ -47,20 +47,28 @@ pub fn binary(package: &str) -> Result<PathBuf> {
     handover::part(&format!("bin-{package}"), || compile(package, Kind::Binary, Profile::Dev))
 }
 
-/// `target/braid/lib`, holding a release build of every plugin under NCCL's name for it.
+/// `target/braid/lib`, where plugins are staged.
+pub fn plugin_folder() -> PathBuf {
+    target_folder().join("braid/lib")
+}
+
+/// [`plugin_folder`], holding every plugin.
 pub fn staged_plugins() -> Result<PathBuf> {
-    handover::part("staged-plugins", || {
-        let folder = target_folder().join("braid/lib");
-        for (package, name) in PLUGINS {
-            install(&compile(package, Kind::Cdylib, Profile::Release)?, &folder.join(name))?;
-        }
-        Ok(folder)
+    PLUGINS.into_iter().try_for_each(|kind| staged_plugin(kind).map(drop))?;
+    Ok(plugin_folder())
+}
+
+/// A release build of one of [`PLUGINS`], under NCCL's name for it.
+pub fn staged_plugin(kind: &str) -> Result<PathBuf> {
+    handover::part(&format!("staged-{kind}"), || {
+        let built = compile(&format!("braid-{kind}"), Kind::Cdylib, Profile::Release)?;
+        install(&built, &plugin_folder().join(format!("libnccl-{kind}-braid.so")))
     })
 }
 
 /// `target/braid/lib/libnccl-net-braid.so`.
 pub fn staged_net_plugin() -> Result<PathBuf> {
-    Ok(staged_plugins()?.join(PLUGINS[0].1))
+    staged_plugin("net")
 }
 
 /// `target/braid/bin/braid`, a release build.

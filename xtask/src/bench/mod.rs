@@ -97,7 +97,8 @@ fn inside_arguments(group: &str, rows: &[&str]) -> Vec<String> {
 
 fn tcp(rows: &[&str]) -> Result<()> {
     let mut braid = process::command(build::staged_command()?);
-    braid.env("BRAID_TRANSPORT", "tcp").env("LD_LIBRARY_PATH", build::staged_plugins()?);
+    build::staged_net_plugin()?;
+    braid.env("BRAID_TRANSPORT", "tcp").env("LD_LIBRARY_PATH", build::plugin_folder());
     braid.args(["bench", "braid", "nccl:socket", "--row", &rows.join(",")]);
     process::run(braid.arg("--nccl").arg(wheel::libnccl(wheel::NCCL_VERSION)?))
 }

@@ -69,13 +69,12 @@ pub struct Job {
     variables: BTreeMap<String, String>,
     rank_variables: Vec<(usize, String, String)>,
     network: String,
-    loads_braid: bool,
 }
 
 impl Job {
     /// A job on Braid's staged net plugin, with [`NET_STEPS`] and a deadline of five minutes.
     pub fn on_braid(nodes: usize, ranks_per_node: usize) -> Self {
-        Self { loads_braid: true, ..Self::on("Braid", nodes, ranks_per_node) }.envs(BRAID_SETTINGS)
+        Self::on("Braid", nodes, ranks_per_node).envs(BRAID_SETTINGS)
     }
 
     /// The same on one of NCCL's own networks, `Socket` or `IB`.
@@ -94,7 +93,6 @@ impl Job {
             variables: BTreeMap::new(),
             rank_variables: Vec::new(),
             network: network.into(),
-            loads_braid: false,
         };
         job.envs(SETTINGS)
     }
@@ -148,15 +146,23 @@ impl Job {
         })
     }
 
+    /// Whether any rank names Braid as its plugin of this kind.
+    fn loads_braid(&self, kind: &str) -> bool {
+        let variable = format!("NCCL_{}_PLUGIN", kind.to_uppercase());
+        let of_ranks = self.rank_variables.iter().map(|(_, name, value)| (name, value));
+        self.variables.iter().chain(of_ranks).any(|(name, value)| *name == variable && value == "braid")
+    }
+
     /// Builds and fetches what the job needs, and gives the command that runs it.
     ///
     /// Call it before starting a process that will run the job in the lab guest, or run the command there
     /// and give its output to [`Job::outcome`].
     pub fn command(&self) -> Result<Command> {
         let mut folders = vec![doubles()?];
-        if self.loads_braid {
-            folders.push(build::staged_plugins()?);
+        for kind in build::PLUGINS.into_iter().filter(|kind| self.loads_braid(kind)) {
+            build::staged_plugin(kind)?;
         }
+        folders.push(build::plugin_folder());
         let folders = std::env::join_paths(folders)?.display().to_string();
         // The caller's search path comes after the rig's, and not in its place.
         let merged = |name: &str, value: &str| match name {

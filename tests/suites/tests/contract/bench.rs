@@ -7,7 +7,7 @@ use braid_suites::cases::assert_names;
 use serde_json::Value;
 
 fn bench(arguments: &str) -> Command {
-    build::staged_plugins().unwrap();
+    build::staged_net_plugin().unwrap();
     let mut command = process::command(build::staged_command().unwrap());
     command.env("BRAID_TRANSPORT", "tcp").env_remove("LD_LIBRARY_PATH").arg("bench");
     command.arg("--nccl").arg(wheel::libnccl(wheel::NCCL_VERSION).unwrap()).args(arguments.split(' '));

@@ -10,7 +10,6 @@ mod keeper;
 pub mod link;
 mod names;
 mod rdma;
-pub mod settings;
 mod setup;
 pub mod stream;
 mod sysfs;
@@ -23,6 +22,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use nccl_plugin_api::net::{Flows, Hints, Properties};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 
+pub use braid_settings as settings;
 use devices::Devices;
 use host::Host;
 use keeper::Keeper;
@@ -53,7 +53,7 @@ struct Shared {
 impl Fabric {
     /// Reads the settings, finds the devices, and says in one line what it found.
     pub fn open() -> Result<Self> {
-        let settings = Settings::from_environment()?;
+        let settings = Settings::from_environment().map_err(usage_error)?;
         let devices = Devices::find(&settings)?;
         log::info!("version {}, {}", env!("CARGO_PKG_VERSION"), devices.summary(&settings));
         Ok(Self(Arc::new(Shared {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use braid_fabric::settings::{Family, Settings, Transport};
+use braid_settings::{Family, Level, Recording, Settings, Transport};
 
 fn read(variables: &[(&str, &str)]) -> Result<(Settings, Vec<String>), String> {
     Settings::parse(&variables.iter().map(|&(name, value)| (name.into(), value.into())).collect::<Vec<_>>())
@@ -67,4 +67,16 @@ fn a_value_that_does_not_fit_is_warned_of() {
     assert_eq!((settings.timeout, settings.retries, settings.gid_range), (31, 7, None));
     assert_eq!((settings.socket_family, warnings.len()), (Some(Family::V6), 3));
     assert!(variables.iter().all(|(name, _)| warnings.iter().any(|warning| warning.contains(name))));
+}
+
+#[test]
+fn a_bad_value_for_the_network_or_the_records_does_not_stop_the_other() {
+    let variables = [("BRAID_TRANSPORT", "ib"), ("BRAID_LEVEL", "deep"), ("BRAID_DIR", "/records")];
+    let (recording, warnings) = Recording::parse(&variables.map(|(name, value)| (name.into(), value.into())));
+    assert_eq!((recording.directory.as_deref(), recording.level), (Some("/records"), Level::Operations));
+    assert_eq!(
+        warnings,
+        ["BRAID_LEVEL=\"deep\" is not one of operations, proxy, steps, all; using its default"]
+    );
+    assert!(read(&variables[1..]).is_ok());
 }

@@ -6,23 +6,20 @@ mod value;
 
 use std::time::Duration;
 
-use nccl_plugin_api::Result;
-
-use crate::{joined, usage_error};
 use value::Reader;
-pub use value::{Family, Subnet, Transport};
+pub use value::{Family, Level, Subnet, Transport};
 
 macro_rules! settings {
-    ($($field:ident: $type:ty = $name:literal, $default:literal $(, $range:expr)? => $meaning:literal;)*) => {
+    ($group:ident: $($field:ident: $type:ty = $name:literal, $default:literal $(, $range:expr)? => $meaning:literal;)*) => {
         #[derive(Clone, Debug)]
-        pub struct Settings {
+        pub struct $group {
             $(#[doc = $meaning] pub $field: $type,)*
         }
 
-        /// Each variable, with its default and its meaning.
-        const TABLE: &[(&str, &str, &str)] = &[$(($name, $default, $meaning)),*];
+        impl $group {
+            /// Each variable, with its default and its meaning.
+            const TABLE: &[(&str, &str, &str)] = &[$(($name, $default, $meaning)),*];
 
-        impl Settings {
             fn read_table(reader: &mut Reader<'_>) -> Self {
                 Self { $($field: reader.read($name, $default, None $(.or(Some($range)))?),)* }
             }
@@ -32,7 +29,7 @@ macro_rules! settings {
 
 const DAY_MS: i64 = 86_400_000;
 
-settings! {
+settings! { Settings:
     transport: Transport = "BRAID_TRANSPORT", "auto"
         => "`auto` is RDMA, with TCP as a last resort that is warned about. `rdma` never uses TCP for data. `tcp` never uses RDMA.";
     give_up: Duration = "BRAID_GIVE_UP_MS", "60000", 1..=DAY_MS
@@ -94,6 +91,22 @@ settings! {
     merge_level: Option<String> = "NCCL_NET_MERGE_LEVEL", "" => "Likewise.";
 }
 
+settings! { Recording:
+    directory: Option<String> = "BRAID_DIR", ""
+        => "Where [records](profiler.md#where-it-writes) go. Unset, each job gets a directory under `./braid-records`.";
+    level: Level = "BRAID_LEVEL", "operations"
+        => "The profiler's first [level](profiler.md#levels): `operations`, `proxy`, `steps` or `all`.";
+    kernel_events: bool = "BRAID_KERNEL_EVENTS", "1"
+        => "0 does without [kernel events](profiler.md#kernel-events), and so without run times. Give all ranks the same value.";
+    limit_mib: u32 = "BRAID_RECORD_MIB", "128", 1..=1 << 20
+        => "The most that one library keeps on disk for one process. The oldest records make room.";
+    sample_period: Duration = "BRAID_SAMPLE_MS", "1000", 0..=DAY_MS
+        => "How often NIC, NVLink and C2C counters are read. 0 never reads them, and never loads NVML.";
+    profiler: Option<String> = "NCCL_PROFILER_PLUGIN", ""
+        => "If it names Braid, or `BRAID_DIR` is set, the net, RMA and GIN plugins write records too.";
+    host_alias: Option<String> = "NCCL_HOSTID", "" => "";
+}
+
 /// NCCL's variables that have no effect here, by the start of their names, and why.
 const NOT_APPLICABLE: &[(&str, &str)] = &[
     ("NCCL_IB_SPLIT_DATA_ON_QPS", "messages are split by measured speed"),
@@ -105,24 +118,37 @@ const NOT_APPLICABLE: &[(&str, &str)] = &[
     ("NCCL_SOCKET_INLINE", "a header always shares a write with its data"),
 ];
 
+/// A copy of the environment. Take it only in `init`: another thread may be changing it later.
+pub fn environment() -> Vec<(String, String)> {
+    let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect()
+}
+
+impl Recording {
+    /// Gives the settings and what to warn of. Records must not stop a job, so no value is an error.
+    pub fn parse(variables: &[(String, String)]) -> (Self, Vec<String>) {
+        let mut reader = Reader { variables, warnings: Vec::new(), errors: Vec::new() };
+        let recording = Self::read_table(&mut reader);
+        reader.warnings.extend(reader.errors.iter().map(|error| format!("{error}; using its default")));
+        (recording, reader.warnings)
+    }
+}
+
 impl Settings {
-    pub(crate) fn from_environment() -> Result<Self> {
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let variables: Vec<_> =
-            std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect();
-        let (settings, warnings) = Self::parse(&variables).map_err(usage_error)?;
+    pub fn from_environment() -> Result<Self, String> {
+        let (settings, warnings) = Self::parse(&environment())?;
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(settings)
     }
 
     /// Gives the settings and what to warn of. A bad value is an error for our variables; for NCCL's it is read
     /// as NCCL would where that is possible, and warned of.
-    pub fn parse(variables: &[(String, String)]) -> std::result::Result<(Self, Vec<String>), String> {
+    pub fn parse(variables: &[(String, String)]) -> Result<(Self, Vec<String>), String> {
         let mut reader = Reader { variables, warnings: Vec::new(), errors: Vec::new() };
         let settings = Self::read_table(&mut reader);
         for (start, reason) in NOT_APPLICABLE {
             let set = variables.iter().filter(|(name, value)| name.starts_with(start) && !value.is_empty());
-            let names = joined(set.map(|(name, _)| name), ", ");
+            let names = set.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
             if !names.is_empty() {
                 reader.warnings.push(format!("ignoring {names}: {reason}"));
             }
@@ -136,7 +162,10 @@ impl Settings {
             let row = |&(name, default, meaning): &(&str, &str, &str)| {
                 format!("| `{name}` | {} | {meaning} |\n", if default.is_empty() { "unset" } else { default })
             };
-            let rows: String = TABLE.iter().filter(|(name, ..)| name.starts_with(prefix)).map(row).collect();
+            // A variable that both groups read is described once.
+            let table =
+                Self::TABLE.iter().chain(Recording::TABLE).filter(|(.., meaning)| !meaning.is_empty());
+            let rows: String = table.filter(|(name, ..)| name.starts_with(prefix)).map(row).collect();
             format!("| Variable | Default | Meaning |\n|---|---|---|\n{rows}")
         };
         let ignored = |&(start, reason): &(&str, &str)| {
@@ -144,10 +173,11 @@ impl Settings {
         };
         format!(
             "# Settings\n\n\
-             <!-- Generated from the table in engine/fabric/src/settings; its test says how to update this page. -->\n\n\
+             <!-- Generated from the table in engine/settings; its test says how to update this page. -->\n\n\
              Braid reads the environment once, when NCCL initialises it. An empty value counts as unset.\n\n\
              ## Braid's own\n\n\
-             Letter case, surrounding spaces and quotes do not matter. A bad value is an error.\n\n{}\n\
+             Letter case, surrounding spaces and quotes do not matter. A bad value is an error, except that one for\n\
+             the records gets a warning and the default.\n\n{}\n\
              ## NCCL's, which keep their meaning\n\n\
              Numbers are read as NCCL reads them, so `0x60` is valid, and a negative one means unset. A value out of\n\
              range gets a warning, and the nearest valid one is used.\n\n{}\n\

@@ -25,6 +25,37 @@ impl Family {
     }
 }
 
+/// How deep the profiler looks. Each level includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    #[default]
+    Operations,
+    Proxy,
+    Steps,
+    All,
+}
+
+impl Level {
+    pub const NAMES: [(&str, Self); 4] = [
+        ("operations", Self::Operations),
+        ("proxy", Self::Proxy),
+        ("steps", Self::Steps),
+        ("all", Self::All),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+}
+
+impl std::str::FromStr for Level {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text, None).map_err(|Fault(problem, _)| format!("{:?} {problem}", text.trim()))
+    }
+}
+
 /// An address, and how many of its leading bits count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subnet(pub IpAddr, pub u32);
@@ -69,6 +100,7 @@ impl Reader<'_> {
             return default;
         }
         T::parse(text, range).unwrap_or_else(|Fault(problem, value)| {
+            let value = value.filter(|_| !ours);
             match (ours, &value) {
                 (true, _) => self.errors.push(format!("{name}={raw:?} {problem}")),
                 (false, Some(_)) => {
@@ -151,13 +183,19 @@ impl<T: Value> Value for Option<T> {
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, Fault<T>> {
     let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-    let names = || crate::joined(choices.iter().map(|choice| choice.0), ", ");
+    let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
     found.map(|choice| choice.1).ok_or_else(|| Fault(format!("is not one of {}", names()), None))
 }
 
 impl Value for Transport {
     fn parse(text: &str, _: Range) -> Result<Self, Fault<Self>> {
         one_of(text, &[("auto", Self::Auto), ("rdma", Self::Rdma), ("tcp", Self::Tcp)])
+    }
+}
+
+impl Value for Level {
+    fn parse(text: &str, _: Range) -> Result<Self, Fault<Self>> {
+        one_of(text, &Self::NAMES)
     }
 }
 

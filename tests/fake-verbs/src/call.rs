@@ -23,6 +23,7 @@ pub enum Call {
     QueryPort,
     QueryPortSpeed,
     QueryGid,
+    QueryPkey,
     GetAsyncEvent,
     AckAsyncEvent,
     AllocPd,

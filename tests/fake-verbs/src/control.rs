@@ -17,6 +17,10 @@ pub enum Flow {
     Pass,
     /// Lost without any event.
     Drop,
+    /// Requests are lost, and answers pass.
+    DropRequests,
+    /// Requests arrive and take effect, but acknowledgements and what reads and atomics fetch are lost.
+    DropAnswers,
     /// Kept until the flow changes. They then arrive even if their sender is gone.
     Hold,
 }
@@ -28,6 +32,8 @@ pub(crate) enum Command {
     Route(bool),
     AdaptiveRouting(bool),
     Latency(Duration),
+    Delay(Duration),
+    DelayQueuePair(u32, Duration),
     Flow { to: String, flow: Flow },
     Up(bool),
     Gids(Vec<Gid>),
@@ -100,6 +106,16 @@ impl Control {
         self.ask("*", Command::Latency(latency))
     }
 
+    /// Makes each packet to or from a place take this much longer. Loopback is not delayed.
+    pub fn delay(&self, place: &str, delay: Duration) {
+        self.ask(place, Command::Delay(delay))
+    }
+
+    /// Makes each packet that one queue pair sends take this much longer.
+    pub fn delay_queue_pair(&self, place: &str, number: u32, delay: Duration) {
+        self.ask(place, Command::DelayQueuePair(number, delay))
+    }
+
     /// Sets one direction between two places. The latest setting that matches a packet wins.
     pub fn flow(&self, from: &str, to: &str, flow: Flow) {
         self.ask(from, Command::Flow { to: to.into(), flow })
@@ -107,8 +123,13 @@ impl Control {
 
     /// Silently loses everything to and from a place.
     pub fn cut(&self, place: &str) {
-        self.flow(place, "*", Flow::Drop);
-        self.flow("*", place, Flow::Drop);
+        self.flow_both_ways(place, Flow::Drop);
+    }
+
+    /// Sets what becomes of packets to and from a place.
+    pub fn flow_both_ways(&self, place: &str, flow: Flow) {
+        self.flow(place, "*", flow);
+        self.flow("*", place, flow);
     }
 
     /// Lets everything pass to and from a place, held packets first.

@@ -2,6 +2,7 @@
 //! public fields for anything else.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +35,12 @@ pub struct Host {
     /// Writes to device memory stay invisible until a read of it through the same NIC follows them. Once
     /// that NIC has died or lost its port, a read through any other does.
     pub needs_flush: bool,
+    /// As `needs_flush`, and RDMA writes to host memory stay invisible too, though acknowledged. They show after
+    /// a read or an atomic through the same NIC, or once their queue pair completes a receive or is shut.
+    pub hides_writes: bool,
+    /// How long a NIC takes between an atomic's read and its write. Whatever another NIC or the CPU stores in
+    /// that time is lost. The atomic is answered only afterwards.
+    pub atomic_gap: Duration,
     /// Without them sysfs shows the devices, but verbs lists none.
     pub device_nodes: bool,
     pub libibverbs: Install,
@@ -50,6 +57,8 @@ impl Host {
             peer_memory: Some(PEER_MEMORY_MODULES[2]),
             dma_buf: true,
             needs_flush: false,
+            hides_writes: false,
+            atomic_gap: Duration::ZERO,
             device_nodes: true,
             libibverbs: Install::Full,
             libmlx5: Install::Full,

@@ -18,7 +18,7 @@ pub struct Report {
     pub failed_completions: u64,
     /// Times that a message found no receive posted here.
     pub receiver_not_ready: u64,
-    /// Writes to device memory that no read has flushed yet.
+    /// Writes that have arrived and are not visible yet.
     pub unflushed_writes: u64,
     pub live: Live,
     /// Every one that was ever made, oldest first.
@@ -100,6 +100,8 @@ pub struct QueuePair {
     pub retry_count: u8,
     pub max_rd_atomic: u8,
     pub max_dest_rd_atomic: u8,
+    /// The most reads and atomics that were on the wire at once. Without a delay, each is answered as it leaves.
+    pub peak_fetches: usize,
     /// The options in force, if `ibv_set_ece` was called.
     pub ece: Option<u32>,
     /// The bond member that it was dealt or given, from 0.

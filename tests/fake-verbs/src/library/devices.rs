@@ -144,6 +144,17 @@ pub unsafe extern "C" fn fake_ibv_query_gid(
     -status(unsafe { call(context, Call::QueryGid, &[port.into(), index as u64, gid as u64]) }).signum()
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fake_ibv_query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    key: *mut u16,
+) -> c_int {
+    // SAFETY: the context is open.
+    -status(unsafe { call(context, Call::QueryPkey, &[port.into(), index as u64, key as u64]) }).signum()
+}
+
 forward! {
     fake_ibv_query_device(context: ibv_context, attr: *mut ibv_device_attr) => QueryDevice;
     fake_query_port_extended(context: ibv_context, port: u8, attr: *mut ibv_port_attr, size: usize) => QueryPort;

@@ -3,8 +3,8 @@
 use braid_ffi::generated::verbs::*;
 use serde_json::{Value, json};
 
-use super::World;
 use super::wire::Rule;
+use super::{Id, World};
 use crate::control::Command;
 use crate::{Port, Report};
 
@@ -49,6 +49,11 @@ impl World {
         }
     }
 
+    fn numbered(&self, place: &Place, number: u32) -> Result<Id, String> {
+        let found = place.nics.iter().find_map(|&nic| self.nics[nic].numbers.get(&number).copied());
+        found.ok_or(format!("that place has no queue pair {number}"))
+    }
+
     pub fn command(&mut self, name: &str, command: Command) -> Result<Value, String> {
         let place = self.place(name)?;
         match command {
@@ -57,6 +62,11 @@ impl World {
             Command::Route(routed) => self.routed = routed,
             Command::AdaptiveRouting(on) => self.adaptive_routing = on,
             Command::Latency(latency) => self.latency = latency,
+            Command::Delay(delay) => place.lanes.into_iter().for_each(|lane| self.lanes[lane].delay = delay),
+            Command::DelayQueuePair(number, delay) => {
+                let id = self.numbered(&place, number)?;
+                self.pair(id).delay = delay;
+            }
             Command::Flow { to, flow } => {
                 let (from, to) = (place.lanes, self.place(&to)?.lanes);
                 self.rules.retain(|rule| rule.from != from || rule.to != to);
@@ -100,11 +110,7 @@ impl World {
                 }
             }
             Command::QueuePairFatal(number) => {
-                let found = place.nics.iter().find_map(|&nic| self.nics[nic].numbers.get(&number).copied());
-                self.fail_pair_with_event(
-                    found.ok_or(format!("`{name}` has no queue pair {number}"))?,
-                    IBV_EVENT_QP_FATAL,
-                );
+                self.fail_pair_with_event(self.numbered(&place, number)?, IBV_EVENT_QP_FATAL);
             }
         }
         Ok(Value::Null)

@@ -14,25 +14,17 @@ pub struct Region {
     pub context: Id,
     pub nic: usize,
     pub domain: Id,
-    process: Process,
+    pub process: Process,
     /// Where the first byte can be reached in `process`.
     base: u64,
     pub record: crate::Region,
 }
 
-/// A write that has left the NIC and not yet reached the GPU.
-pub struct Unflushed {
-    at: Span,
-    bytes: Vec<u8>,
-    /// Its NIC has stopped since. It is past the NIC, so a read through any other pushes it home.
-    stranded: bool,
-}
-
 /// Bytes that a key was found to cover.
 #[derive(Clone, Copy)]
 pub struct Span {
-    region: Id,
-    address: u64,
+    pub region: Id,
+    pub address: u64,
     pub length: u64,
 }
 
@@ -121,12 +113,10 @@ impl World {
     }
 
     pub fn deregister(&mut self, id: Id) {
-        let Some(region) = self.regions.get_mut(&id) else { return };
-        region.record.alive = false;
-        let (nic, process) = (region.nic, region.process);
-        for write in self.nics[nic].unflushed.extract_if(.., |write| write.at.region == id) {
-            let _ = process.write_bytes(write.at.address, &write.bytes);
-        }
+        let Some(&Region { nic, .. }) = self.regions.get(&id) else { return };
+        self.finish_atomic(nic);
+        self.reveal(nic, |write, _| write.at.region == id);
+        self.regions.entry(id).and_modify(|region| region.record.alive = false);
     }
 
     /// Checks a key for a queue pair. A peer may well hold the key of a region that has just gone,
@@ -156,7 +146,7 @@ impl World {
         None
     }
 
-    fn access<T>(&mut self, at: Span, touch: impl FnOnce(Process) -> Result<T, i32>) -> Result<T, i32> {
+    pub fn access<T>(&mut self, at: Span, touch: impl FnOnce(Process) -> Result<T, i32>) -> Result<T, i32> {
         let region = &self.regions[&at.region];
         if !region.record.alive {
             return Err(libc::EACCES);
@@ -168,26 +158,6 @@ impl World {
         result
     }
 
-    /// A NIC always sees its own earlier writes.
-    pub fn load(&mut self, at: Span) -> Result<Vec<u8>, i32> {
-        let overlaps = |write: &Unflushed| {
-            write.at.address < at.address + at.length && at.address < write.at.address + write.at.length
-        };
-        if self.nics[self.regions[&at.region].nic].unflushed.iter().any(overlaps) {
-            self.flush_behind(at);
-        }
-        self.access(at, |process| process.read_bytes(at.address, at.length as usize))
-    }
-
-    pub fn store(&mut self, at: Span, bytes: &[u8]) -> Result<(), i32> {
-        let Region { nic, ref record, .. } = self.regions[&at.region];
-        if record.alive && record.device_memory && self.host_of(nic).needs_flush {
-            self.nics[nic].unflushed.push(Unflushed { at, bytes: bytes.to_vec(), stranded: false });
-            return Ok(());
-        }
-        self.store_now(at, bytes)
-    }
-
     pub fn store_now(&mut self, at: Span, bytes: &[u8]) -> Result<(), i32> {
         self.access(at, |process| process.write_bytes(at.address, bytes))
     }
@@ -195,28 +165,9 @@ impl World {
     pub fn scatter(&mut self, list: &[Span], offset: u64, mut bytes: &[u8]) -> Result<(), i32> {
         for part in parts(list, offset, bytes.len() as u64) {
             let (now, rest) = bytes.split_at(part.length as usize);
-            self.store(part, now)?;
+            self.store(part, now, None)?;
             bytes = rest;
         }
         Ok(())
-    }
-
-    /// A read of device memory pushes ahead of it what the same NIC wrote to the same process's GPU.
-    pub fn flush_behind(&mut self, read: Span) {
-        let Region { nic, process, ref record, .. } = self.regions[&read.region];
-        if record.device_memory {
-            for writer in (0..self.nics.len()).filter(|&other| other != nic).chain([nic]) {
-                let ahead = |write: &mut Unflushed| {
-                    (writer == nic || write.stranded) && self.regions[&write.at.region].process == process
-                };
-                for write in self.nics[writer].unflushed.extract_if(.., ahead) {
-                    let _ = process.write_bytes(write.at.address, &write.bytes);
-                }
-            }
-        }
-    }
-
-    pub fn strand_writes(&mut self, nic: usize) {
-        self.nics[nic].unflushed.iter_mut().for_each(|write| write.stranded = true);
     }
 }

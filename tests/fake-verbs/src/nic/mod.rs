@@ -12,11 +12,12 @@ mod queue_pair;
 mod requester;
 mod responder;
 mod server;
+mod visibility;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use server::Server;
 
@@ -69,7 +70,8 @@ struct Nic {
     numbers: BTreeMap<u32, Id>,
     /// Calls that are to fail: with which errno, and how many more times.
     failures: Vec<(Call, i32, u32)>,
-    unflushed: Vec<memory::Unflushed>,
+    unflushed: Vec<visibility::Unflushed>,
+    half_done: Option<visibility::HalfDone>,
 }
 
 struct PortState {
@@ -94,6 +96,8 @@ struct World {
     latency: Duration,
     rules: Vec<wire::Rule>,
     held: Vec<wire::Packet>,
+    /// By when they arrive, and then in the order that they left.
+    delayed: BTreeMap<(Instant, Id), wire::Packet>,
 
     last_id: Id,
     contexts: BTreeMap<Id, objects::Context>,
@@ -128,6 +132,7 @@ impl World {
                 numbers: BTreeMap::new(),
                 failures: Vec::new(),
                 unflushed: Vec::new(),
+                half_done: None,
             });
         }
         self.hosts.push((host.clone(), tree));

@@ -149,6 +149,7 @@ impl World {
             QueryPort => self.query_port(self.port_index(nic, a)?, process, b, c as usize),
             QueryPortSpeed => self.query_speed(self.port_index(nic, a)?, process, b),
             QueryGid => self.query_gid(self.port_index(nic, a)?, b as usize, process, c),
+            QueryPkey => self.query_pkey(self.port_index(nic, a)?, b as usize, process, c),
             Mlx5QueryDevice => self.query_mlx5(nic, process, a),
             DataDirectPath => self.data_direct_path(nic, process, a, b as usize),
             GetAsyncEvent => self.take_event(context, a),

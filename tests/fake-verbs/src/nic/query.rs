@@ -98,6 +98,11 @@ impl World {
         Ok(0)
     }
 
+    pub fn query_pkey(&self, port: usize, index: usize, process: Process, out: u64) -> Outcome {
+        process.write(out, &self.ports[port].spec.pkeys.get(index).ok_or(libc::EINVAL)?.to_be())?;
+        Ok(0)
+    }
+
     /// Writes only the fields that were asked for, since the caller's structure may be older.
     pub fn query_mlx5(&self, nic: usize, process: Process, out: u64) -> Outcome {
         let spec = &self.nics[nic].spec;

@@ -1,6 +1,7 @@
 //! Queue pairs: their limits, states and attributes.
 
 use std::mem::offset_of;
+use std::time::{Duration, Instant};
 
 use braid_ffi::generated::verbs::*;
 
@@ -26,6 +27,9 @@ pub struct Pair {
     pub cap: ibv_qp_cap,
     pub signal_all: bool,
     pub path: Option<Path>,
+    pub delay: Duration,
+    /// When the last packet that it sent arrives. No later one passes it.
+    pub last_arrival: Instant,
     pub requester: Requester,
     pub responder: Responder,
     pub record: QueuePair,
@@ -122,6 +126,8 @@ impl World {
             cap,
             signal_all: init.sq_sig_all != 0,
             path: None,
+            delay: Duration::ZERO,
+            last_arrival: Instant::now(),
             requester: Requester::default(),
             responder: Responder::default(),
             record,
@@ -134,6 +140,7 @@ impl World {
     }
 
     fn reset(&mut self, id: Id) {
+        self.reveal_host_writes(id);
         let pair = self.pair(id);
         (pair.path, pair.requester, pair.responder) = Default::default();
         for queue in [pair.send_queue, pair.receive_queue] {
@@ -151,6 +158,7 @@ impl World {
 
     /// Enters the error state, in which every request completes as flushed, signalled or not.
     pub fn fail_pair(&mut self, id: Id) {
+        self.reveal_host_writes(id);
         self.pair(id).record.state = IBV_QPS_ERR;
         while !self.pair(id).requester.queue.is_empty() {
             self.finish_send(id, IBV_WC_WR_FLUSH_ERR);

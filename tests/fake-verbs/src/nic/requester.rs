@@ -63,14 +63,20 @@ pub struct Requester {
 }
 
 enum Step {
-    Start,
-    Arrive,
-    TimeOut,
+    Start(Id),
+    Arrive(Id),
+    TimeOut(Id),
+    FinishAtomic { nic: usize },
+    DeliverDelayed,
 }
 
 impl Requester {
     fn position(&self, packet: u64) -> usize {
         self.queue.partition_point(|send| send.packets.end <= packet)
+    }
+
+    fn fetches_before(&self, position: usize) -> usize {
+        self.queue.range(..position).filter(|send| send.operation.verb.fetches()).count()
     }
 
     fn rewind(&mut self, at: Instant) {
@@ -83,8 +89,7 @@ impl Pair {
         let requester = &self.requester;
         let position = requester.position(requester.next);
         let send = requester.queue.get(position)?;
-        let fetches =
-            || requester.queue.range(..position).filter(|send| send.operation.verb.fetches()).count();
+        let fetches = || requester.fetches_before(position);
         let blocked = requester.next - requester.acknowledged >= WINDOW
             || (send.doom.is_some() && position > 0)
             || (send.fenced && fetches() > 0)
@@ -92,14 +97,14 @@ impl Pair {
         (!blocked).then(|| requester.idle_from.map_or(send.due, |idle| idle.max(send.due)))
     }
 
-    fn next_step(&self) -> Option<(Instant, Step)> {
+    fn next_step(&self, id: Id) -> Option<(Instant, Step)> {
         let sending = match self.requester.arrival {
-            Some(at) => Some((at, Step::Arrive)),
-            None => self.next_start().map(|at| (at, Step::Start)),
+            Some(at) => Some((at, Step::Arrive(id))),
+            None => self.next_start().map(|at| (at, Step::Start(id))),
         };
         sending
             .into_iter()
-            .chain(self.requester.deadline.map(|at| (at, Step::TimeOut)))
+            .chain(self.requester.deadline.map(|at| (at, Step::TimeOut(id))))
             .min_by_key(|step| step.0)
     }
 
@@ -118,16 +123,25 @@ impl World {
                 let pair = &self.pairs[id];
                 !pair.requester.queue.is_empty() && !self.nics[pair.nic].dead
             });
-            let candidates = self.busy.iter().filter_map(|&id| Some((id, self.pairs[&id].next_step()?)));
-            let (id, (at, step)) = candidates.min_by_key(|(_, step)| step.0)?;
+            let atomics = self.nics.iter().enumerate();
+            let atomics =
+                atomics.filter_map(|(nic, state)| Some((state.half_done?.due, Step::FinishAtomic { nic })));
+            let delayed = self.delayed.keys().next().map(|first| (first.0, Step::DeliverDelayed));
+            let sends = self.busy.iter().filter_map(|&id| self.pairs[&id].next_step(id));
+            // An atomic's write comes before its answer, which is due at the same time.
+            let (at, step) = atomics.chain(delayed).chain(sends).min_by_key(|step| step.0)?;
             if steps == BURST || at > Instant::now() {
                 return Some(at);
             }
             steps += 1;
             match step {
-                Step::Start => self.start(id, at),
-                Step::Arrive => self.launch(id, at),
-                Step::TimeOut => self.time_out(id, at),
+                Step::Start(id) => self.start(id, at),
+                Step::Arrive(id) => self.launch(id, at),
+                Step::TimeOut(id) => self.time_out(id, at),
+                Step::FinishAtomic { nic } => self.finish_atomic(nic),
+                Step::DeliverDelayed => {
+                    self.delayed.pop_first().into_iter().for_each(|first| self.carry(first.1))
+                }
             }
         }
     }
@@ -168,6 +182,10 @@ impl World {
             }
         }
         let pair = self.pair(id);
+        if piece.operation.verb.fetches() {
+            pair.record.peak_fetches =
+                pair.record.peak_fetches.max(pair.requester.fetches_before(position) + 1);
+        }
         pair.requester.deadline = pair.requester.deadline.or(pair.deadline_from(at));
         (pair.requester.next, pair.requester.idle_from) = (number + 1, Some(at));
         self.transmit(id, number, Body::Request(piece), payload);

@@ -129,6 +129,7 @@ impl World {
 
     fn finish_receive(&mut self, id: Id, operation: &Operation, status: u32) {
         let Some(receive) = self.pair(id).responder.queue.pop_front() else { return };
+        self.reveal_host_writes(id);
         let mut completion = ibv_wc {
             wr_id: receive.id,
             status,
@@ -160,7 +161,7 @@ impl World {
         let Some(target) = self.target(id, piece, IBV_ACCESS_REMOTE_WRITE)? else { return Ok(()) };
         let step = if piece.backwards { piece.mtu as usize } else { payload.len() };
         for (index, bytes) in payload.chunks(step).enumerate().rev() {
-            self.store(target.part((index * step) as u64, bytes.len() as u64), bytes)
+            self.store(target.part((index * step) as u64, bytes.len() as u64), bytes, Some(id))
                 .map_err(failed_access)?;
         }
         Ok(())
@@ -201,7 +202,7 @@ impl World {
         self.flush_behind(target);
         let old = self.load(target).map_err(failed_access)?;
         let new = change(u64::from_ne_bytes(old[..].try_into().expect("posting checked the length")));
-        self.store_now(target, &new.to_ne_bytes()).map_err(failed_access)?;
+        self.store_atomic(id, target, new).map_err(failed_access)?;
         Ok(old)
     }
 }

@@ -16,6 +16,7 @@ const HEADERS: u64 = 64;
 pub struct Lane {
     pub port: usize,
     pub bits_per_second: Option<u64>,
+    pub delay: Duration,
     /// When its sending and its receiving side are next free.
     free: [Instant; 2],
     pub bytes_sent: u64,
@@ -24,7 +25,14 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(port: usize) -> Self {
-        Self { port, bits_per_second: None, free: [Instant::now(); 2], bytes_sent: 0, bytes_received: 0 }
+        Self {
+            port,
+            bits_per_second: None,
+            delay: Duration::ZERO,
+            free: [Instant::now(); 2],
+            bytes_sent: 0,
+            bytes_received: 0,
+        }
     }
 
     fn reserve(&mut self, side: usize, start: Instant, bytes: u64) -> Option<Instant> {
@@ -129,7 +137,19 @@ impl World {
             record.members = Some((sending, receiving));
         }
         let (source, destination) = (record.number, record.peer_number);
-        self.carry(Packet { from, to, source, destination, pkey, number, body, payload });
+        let packet = Packet { from, to, source, destination, pkey, number, body, payload };
+        let on_lanes =
+            if from == to { Duration::ZERO } else { self.lanes[from].delay + self.lanes[to].delay };
+        let (now, pair) = (Instant::now(), self.pair(id));
+        let arrival = pair.last_arrival.max(now + pair.delay + on_lanes);
+        pair.last_arrival = arrival;
+        // An overdue packet may be this queue pair's.
+        if arrival > now || self.delayed.keys().next().is_some_and(|first| first.0 <= now) {
+            let order = self.new_id();
+            self.delayed.insert((arrival, order), packet);
+        } else {
+            self.carry(packet);
+        }
     }
 
     fn pkey(&self, id: Id) -> u16 {
@@ -141,10 +161,14 @@ impl World {
         let Packet { from, to, .. } = packet;
         if from != to {
             let rule = self.rules.iter().rfind(|rule| rule.from.contains(&from) && rule.to.contains(&to));
-            match rule.map_or(Flow::Pass, |rule| rule.flow) {
-                Flow::Pass => {}
-                Flow::Drop => return,
-                Flow::Hold => return self.held.push(packet),
+            match (rule.map_or(Flow::Pass, |rule| rule.flow), &packet.body) {
+                (Flow::Drop, _)
+                | (Flow::DropRequests, Body::Request(_))
+                | (Flow::DropAnswers, Body::Answer(_)) => {
+                    return;
+                }
+                (Flow::Hold, _) => return self.held.push(packet),
+                _ => {}
             }
             self.lanes[from].bytes_sent += packet.payload.len() as u64;
             self.lanes[to].bytes_received += packet.payload.len() as u64;

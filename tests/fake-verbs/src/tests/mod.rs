@@ -4,6 +4,7 @@
 
 mod bonds;
 mod faults;
+mod ordering;
 mod rejections;
 mod transfers;
 
@@ -67,7 +68,7 @@ fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap()
 }
 
-/// A context with one of everything, on a host's first device.
+/// A context with one of everything, on one device of a host.
 struct End {
     context: *mut ibv_context,
     pd: *mut ibv_pd,
@@ -79,7 +80,11 @@ struct End {
 
 impl End {
     fn new(fabric: &Fabric, host: &str) -> Self {
-        let context = unsafe { fake_ibv_open_device(list(&fabric.directory(host)).unwrap()[0]) };
+        Self::on_device(fabric, host, 0)
+    }
+
+    fn on_device(fabric: &Fabric, host: &str, device: usize) -> Self {
+        let context = unsafe { fake_ibv_open_device(list(&fabric.directory(host)).unwrap()[device]) };
         let pd = unsafe { fake_ibv_alloc_pd(context) };
         let cq = unsafe { fake_ibv_create_cq(context, DEPTH as i32, 0 as _, 0 as _, 0) };
         let mut end = Self { context, pd, cq, qp: 0 as _, mr: 0 as _, buffer: Buffer::host(BYTES).unwrap() };

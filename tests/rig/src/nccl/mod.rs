@@ -21,6 +21,9 @@ pub use running::Running;
 /// Sends, receives and all-reduces from 0 bytes to 12 MiB, with plain and with registered buffers.
 pub const NET_STEPS: &str = "init sendrecv sendrecv-reg allreduce allreduce-reg destroy";
 
+/// Signalled puts, a storm of 20,000, and the zero-SM collectives, which need `NCCL_CTA_POLICY=2`.
+pub const RMA_STEPS: &str = "init window put put-storm allgather alltoall unwindow destroy";
+
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 
 /// Keeps NCCL to the kernels that the double plays, and makes it log what tests look for.

@@ -48,6 +48,18 @@ impl Outcome {
         self.logs.iter().flat_map(|log| log.lines()).filter(move |line| line.contains(text))
     }
 
+    /// Each rank's last `name=NUMBER` on a line that contains `text`.
+    #[track_caller]
+    pub fn figures(&self, text: &str, name: &str) -> Vec<f64> {
+        let in_line = |line: &str| {
+            line.split(' ').find_map(|field| field.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
+        };
+        let in_log = |log: &String| log.lines().rev().filter(|line| line.contains(text)).find_map(in_line);
+        let figures: Option<_> = self.logs.iter().map(in_log).collect();
+        let Some(figures) = figures else { panic!("a rank did not log `{text}` with `{name}=`: {self}") };
+        figures
+    }
+
     /// Panics unless every rank logged `text`.
     #[track_caller]
     pub fn assert_all_logged(&self, text: &str) -> &Self {

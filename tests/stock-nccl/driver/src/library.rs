@@ -26,6 +26,12 @@ pub struct SignalWait {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Handle(usize);
 
+impl Handle {
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes)
+    }
+}
+
 pub const UINT8: c_int = 1;
 pub const FLOAT32: c_int = 7;
 pub const SUM: c_int = 0;
@@ -102,6 +108,8 @@ calls! {
     ncclSend(from: Handle, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Handle);
     ncclRecv(to: Handle, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Handle);
     ncclAllReduce(from: Handle, to: Handle, count: usize, kind: c_int, op: c_int, comm: Handle, stream: Handle);
+    ncclAllGather(from: Handle, to: Handle, count: usize, kind: c_int, comm: Handle, stream: Handle);
+    ncclAlltoAll(from: Handle, to: Handle, count: usize, kind: c_int, comm: Handle, stream: Handle);
     ncclPutSignal(
         from: Handle, count: usize, kind: c_int, peer: c_int, window: Handle, offset: usize,
         signal: c_int, context: c_int, flags: c_int, comm: Handle, stream: Handle

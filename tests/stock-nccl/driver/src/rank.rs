@@ -1,7 +1,7 @@
 //! One rank's process.
 
 use std::ffi::c_int;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
@@ -43,10 +43,21 @@ impl Rank {
 
     pub fn synchronize(&self) -> Result<()> {
         library::cudaStreamSynchronize(self.stream)?;
-        let mut error = 0;
-        library::ncclCommGetAsyncError(self.comm()?, &mut error)?;
+        let error = self.await_error(Duration::ZERO)?;
         ensure!(error == 0, "the communicator has error {error}");
         Ok(())
+    }
+
+    /// The communicator's asynchronous error, or 0 if none comes within `patience`.
+    pub fn await_error(&self, patience: Duration) -> Result<c_int> {
+        let (start, mut error) = (Instant::now(), 0);
+        loop {
+            library::ncclCommGetAsyncError(self.comm()?, &mut error)?;
+            if error != 0 || start.elapsed() >= patience {
+                return Ok(error);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::os::fd::FromRawFd;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -14,6 +14,8 @@ use crate::library::UniqueId;
 #[repr(C)]
 struct Shared {
     arrivals: AtomicUsize,
+    /// The round at which an open-ended loop stops, or 0.
+    last_round: AtomicU32,
     id: [AtomicU8; size_of::<UniqueId>()],
 }
 
@@ -50,6 +52,10 @@ impl Rendezvous {
         while arrivals.load(Ordering::Acquire) < complete {
             std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub fn last_round(&self) -> &AtomicU32 {
+        &self.shared().last_round
     }
 
     /// Every rank calls this, one with the id, and all get it.

@@ -2,6 +2,7 @@
 
 mod abi;
 mod fake_verbs;
+mod one_sided_rig;
 mod rig;
 mod soft_roce;
 mod tcp;

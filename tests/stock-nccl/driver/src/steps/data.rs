@@ -10,7 +10,7 @@ use crate::library::Buffer;
 pub const MOST_RANKS: usize = 32;
 /// How much of a buffer beyond a transfer is checked for stray writes.
 pub const GUARD_BYTES: usize = 4096;
-const BLANK: u32 = 0xa5a5_a5a5;
+pub const BLANK: u32 = 0xa5a5_a5a5;
 
 pub fn word(sender: c_int, round: u32, index: u32) -> u32 {
     let mixed = (index ^ round.rotate_right(10) ^ sender.cast_unsigned() << 16).wrapping_mul(0x9e37_79b1);
@@ -49,4 +49,14 @@ pub fn check(buffer: &mut Buffer, bytes: usize, word_at: impl Fn(u32) -> u32) ->
         }
     }
     Ok(())
+}
+
+/// Fails unless each of `words` is as expected.
+pub fn check_words(words: &[u32], word_at: impl Fn(u32) -> u32) -> Result<()> {
+    match words.iter().zip(0..).find(|&(&found, index)| found != word_at(index)) {
+        Some((found, index)) => {
+            bail!("wrong data at byte {}: {found:#010x} instead of {:#010x}", 4 * index, word_at(index))
+        }
+        None => Ok(()),
+    }
 }

@@ -1,11 +1,14 @@
 //! What a rank can be told to do. All ranks meet after each step.
 
+use std::str::FromStr;
+
 use anyhow::{Context, Result};
 
 use crate::library::{self, Buffer, Handle, UniqueId};
 use crate::rank::Rank;
 
 mod data;
+mod drill;
 mod net;
 mod rma;
 
@@ -14,7 +17,7 @@ pub use rma::Window;
 
 pub type Step = fn(&mut Rank) -> Result<()>;
 
-const STEPS: [(&str, Step); 14] = [
+const STEPS: &[(&str, Step)] = &[
     ("init", init),
     ("split", split),
     ("destroy", |rank| end_newest(rank, library::ncclCommDestroy)),
@@ -27,13 +30,18 @@ const STEPS: [(&str, Step); 14] = [
     ("stall-recv", net::stall_receive),
     ("window", rma::open_windows),
     ("put", rma::put),
+    ("put-storm", rma::put_storm),
+    ("put-error", rma::put_error),
+    ("loop-put", drill::loop_put),
+    ("allgather", rma::all_gather),
+    ("alltoall", rma::all_to_all),
     ("unwindow", rma::close_windows),
     ("touch-device", |_| Buffer::plain(1).map(|buffer| buffer.touch())),
 ];
 
 pub fn named(name: &str) -> Result<(&'static str, Step)> {
-    let all = || STEPS.map(|(name, _)| name).join(" ");
-    let found = STEPS.into_iter().find(|&(known, _)| known == name);
+    let all = || Vec::from_iter(STEPS.iter().map(|&(name, _)| name)).join(" ");
+    let found = STEPS.iter().copied().find(|&(known, _)| known == name);
     found.with_context(|| format!("there is no step `{name}`; the steps are: {}", all()))
 }
 
@@ -58,4 +66,9 @@ fn end_newest(rank: &mut Rank, end: fn(Handle) -> Result<()>) -> Result<()> {
     end(rank.comm()?)?;
     rank.comms.pop();
     library::cudaStreamSynchronize(rank.stream)
+}
+
+fn setting<T: FromStr>(name: &str) -> Result<Option<T>> {
+    let parse = |text: String| text.parse().ok().with_context(|| format!("{name}={text} is not a count"));
+    std::env::var(name).ok().map(parse).transpose()
 }

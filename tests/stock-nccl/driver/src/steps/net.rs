@@ -1,11 +1,11 @@
 //! Steps whose data goes through the net plugin.
 
-use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::data::{self, GUARD_BYTES};
+use super::setting;
 use crate::library::{self, Buffer, FLOAT32, Handle, SUM, UINT8};
 use crate::rank::Rank;
 
@@ -92,9 +92,4 @@ pub fn stall_receive(rank: &mut Rank) -> Result<()> {
     std::thread::sleep(Duration::from_millis(200));
     ensure!(library::cudaStreamQuery(rank.stream).is_err(), "a receive ended although nothing was sent");
     Ok(())
-}
-
-fn setting<T: FromStr>(name: &str) -> Result<Option<T>> {
-    let parse = |text: String| text.parse().ok().with_context(|| format!("{name}={text} is not a count"));
-    std::env::var(name).ok().map(parse).transpose()
 }

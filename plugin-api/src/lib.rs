@@ -1,7 +1,9 @@
 //! Write NCCL plugins in safe Rust.
 //!
-//! Implement [`net::Net`], name the type in [`export_net!`], and build a `cdylib`. The macro exports every
-//! table version that this crate knows. An [`Error`] or a panic is written to NCCL's log and returned as a
+//! Implement [`net::Net`], name the type in [`export_net!`], and build a `cdylib`; likewise for [`rma`] and [`gin`].
+//! Each macro exports every table version that this crate knows.
+//!
+//! An [`Error`] or a panic is written to NCCL's log and returned as a
 //! result code; nothing unwinds into NCCL. Records of the `log` crate go to NCCL's log as well.
 //!
 //! Keep `panic = "unwind"`, and link with `-z nodelete`: NCCL unloads a plugin with its last communicator.
@@ -9,8 +11,11 @@
 
 mod boundary;
 mod error;
+pub mod gin;
 mod logger;
 pub mod net;
+pub mod one_sided;
+pub mod rma;
 pub mod sys;
 
 pub use error::{Error, ErrorKind, Result};

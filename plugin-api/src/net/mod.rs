@@ -9,7 +9,7 @@ mod comm;
 #[doc(hidden)]
 pub mod export;
 mod memory;
-mod properties;
+pub(crate) mod properties;
 mod setup;
 
 pub use memory::{Buffer, DmaBuf, Loans, Memory, MemoryKind, Receive};

@@ -83,7 +83,7 @@ impl Properties {
     }
 }
 
-pub(super) fn int(value: impl TryInto<c_int>) -> c_int {
+pub(crate) fn int(value: impl TryInto<c_int>) -> c_int {
     value.try_into().unwrap_or(c_int::MAX)
 }
 
@@ -97,7 +97,7 @@ fn intern(text: &[u8]) -> Result<*const c_char> {
 }
 
 /// One version of the C properties.
-pub(super) trait RawProperties: Sized {
+pub(crate) trait RawProperties: Sized {
     fn new(device: usize, from: &Properties) -> Result<Self>;
 }
 

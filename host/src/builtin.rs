@@ -24,32 +24,51 @@ pub(crate) type LastError = unsafe extern "C" fn(comm: *mut c_void) -> *const c_
 
 /// Finds the table of `which` in NCCL, and readies it to run with no GPU.
 pub(crate) fn find(nccl: &Library, which: Builtin) -> Result<(NonNull<c_void>, Version), String> {
-    let version = table_version(nccl)?;
-    let file = File::open(nccl.path()).map_err(|error| error.to_string())?;
-    // SAFETY: the loader has this file mapped too, so nobody may change it.
-    let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| error.to_string())?;
-    let elf = object::File::parse(&*bytes).map_err(|error| error.to_string())?;
-    let address_of = |name: &str| {
-        let offset = elf.symbol_by_name(name).and_then(|symbol| usize::try_from(symbol.address()).ok());
-        offset.and_then(|offset| NonNull::new((nccl.load_bias() + offset) as *mut c_void)).ok_or_else(|| {
-            format!("it has no symbol {name}; use the library in NVIDIA's wheel, which is not stripped")
-        })
+    // A built-in table has the newest layout that its release knows.
+    let version = match release(nccl)? {
+        (2, 28..=29) => Version::V11,
+        (2, 30..=32) => Version::V12,
+        (major, minor) => {
+            return Err(format!("it is NCCL {major}.{minor}; only 2.28 to 2.32 have known tables"));
+        }
     };
     let table = match which {
-        Builtin::Ib => address_of("ncclNetIb")?,
+        Builtin::Ib => hidden_symbol(nccl, "ncclNetIb")?,
         Builtin::Socket => {
             // The transport wants the device only to name its threads, but fails without one.
             // SAFETY: `cudaGetDevice` is longer than the patch, and no communicator runs in this NCCL.
-            unsafe { succeed_at_once(address_of("cudaGetDevice")?) }
+            unsafe { succeed_at_once(hidden_symbol(nccl, "cudaGetDevice")?) }
                 .map_err(|error| format!("cannot replace its cudaGetDevice: {error}"))?;
-            address_of("ncclNetSocket")?
+            hidden_symbol(nccl, "ncclNetSocket")?
         }
     };
     Ok((table, version))
 }
 
-/// A built-in table has the newest layout that its release knows.
-fn table_version(nccl: &Library) -> Result<Version, String> {
+/// Opens NCCL for good: its IB transport leaves a thread running, so its code must never be unmapped.
+pub(crate) fn open(nccl: &str) -> Result<(Library, Option<LastError>), String> {
+    let library = Library::open(nccl)?;
+    std::mem::forget(Library::open(nccl)?);
+    // SAFETY: this is the signature in `nccl.h`.
+    let cast = |symbol| unsafe { std::mem::transmute::<NonNull<c_void>, LastError>(symbol) };
+    let last_error = library.symbol(c"ncclGetLastError").map(cast);
+    Ok((library, last_error))
+}
+
+/// The address of a symbol that is not exported.
+pub(crate) fn hidden_symbol(nccl: &Library, name: &str) -> Result<NonNull<c_void>, String> {
+    let file = File::open(nccl.path()).map_err(|error| error.to_string())?;
+    // SAFETY: the loader has this file mapped too, so nobody may change it.
+    let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| error.to_string())?;
+    let elf = object::File::parse(&*bytes).map_err(|error| error.to_string())?;
+    let offset = elf.symbol_by_name(name).and_then(|symbol| usize::try_from(symbol.address()).ok());
+    offset.and_then(|offset| NonNull::new((nccl.load_bias() + offset) as *mut c_void)).ok_or_else(|| {
+        format!("it has no symbol {name}; use the library in NVIDIA's wheel, which is not stripped")
+    })
+}
+
+/// The major and minor version.
+pub(crate) fn release(nccl: &Library) -> Result<(c_int, c_int), String> {
     let symbol = nccl.symbol(c"ncclGetVersion").ok_or("it is not NCCL: there is no ncclGetVersion")?;
     let mut code = 0;
     // SAFETY: this is the signature in `nccl.h`.
@@ -57,11 +76,7 @@ fn table_version(nccl: &Library) -> Result<Version, String> {
         let get: unsafe extern "C" fn(*mut c_int) -> c_int = std::mem::transmute(symbol);
         get(&mut code);
     }
-    match (code / 10_000, code / 100 % 100) {
-        (2, 28..=29) => Ok(Version::V11),
-        (2, 30..=32) => Ok(Version::V12),
-        (major, minor) => Err(format!("it is NCCL {major}.{minor}; only 2.28 to 2.32 have known tables")),
-    }
+    Ok((code / 10_000, code / 100 % 100))
 }
 
 /// Makes a C function return 0 and do nothing else.

@@ -10,7 +10,7 @@ use crate::{Comm, Error, Net, Properties, RecvComm, Result, SendComm, wait};
 
 /// What `listen` gives for `connect`. A plugin may keep the state of a connect in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Handle([u64; HANDLE_BYTES / 8]);
+pub struct Handle(pub(crate) [u64; HANDLE_BYTES / 8]);
 
 impl Handle {
     /// The bytes, as NCCL carries them between ranks.
@@ -19,7 +19,7 @@ impl Handle {
         unsafe { &mut *self.0.as_mut_ptr().cast() }
     }
 
-    fn as_ptr(&mut self) -> Opaque {
+    pub(crate) fn as_ptr(&mut self) -> Opaque {
         self.0.as_mut_ptr().cast()
     }
 }

@@ -1,6 +1,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::builtin::LastError;
+use crate::library::text;
+use crate::log;
 use crate::sys::{self, Status};
 
 /// The result of a call into a plugin.
@@ -68,4 +71,20 @@ pub(crate) fn required<F>(name: &'static str, call: Option<F>) -> Result<F> {
         Some(call) => Ok(call),
         None => Err(Error::Missing(name)),
     }
+}
+
+/// Turns a call's status into a result. A built-in transport's warning comes from `last_error`.
+#[inline]
+pub(crate) fn check(last_error: &Option<LastError>, call: &'static str, status: Status) -> Result<()> {
+    if status == sys::SUCCESS { Ok(()) } else { Err(failure(*last_error, call, status)) }
+}
+
+#[cold]
+fn failure(last_error: Option<LastError>, call: &'static str, status: Status) -> Error {
+    let warning = match last_error {
+        // SAFETY: `ncclGetLastError` ignores its argument and gives a static C string.
+        Some(last_error) => unsafe { text(last_error(std::ptr::null_mut())) }.filter(|text| !text.is_empty()),
+        None => log::warnings().pop(),
+    };
+    Error::Call { call, status, warning }
 }

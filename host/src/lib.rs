@@ -1,4 +1,4 @@
-//! Loads a net table and calls it as NCCL would, for the tests and the `braid` command.
+//! Loads a plugin's table and calls it as NCCL would, for the tests and the `braid` command.
 //!
 //! The objects nest as NCCL's do: a [`Net`] has [`Context`]s, which make [`Listener`]s and comms, on which
 //! [`Buffer`]s are registered as [`Region`]s. Each keeps its parent alive and closes when dropped; the
@@ -21,8 +21,10 @@ mod error;
 mod library;
 pub mod log;
 mod net;
+pub mod one_sided;
 mod properties;
 mod region;
+pub mod rma;
 pub mod traffic;
 mod wait;
 

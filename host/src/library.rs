@@ -43,6 +43,18 @@ impl Library {
         NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
     }
 
+    /// The first of `versions` whose table is exported, with that table.
+    pub fn first_of<V: Copy>(
+        &self,
+        versions: &[V],
+        symbol: fn(V) -> &'static CStr,
+    ) -> Result<(NonNull<c_void>, V), String> {
+        versions.iter().find_map(|&version| Some((self.symbol(symbol(version))?, version))).ok_or_else(|| {
+            let symbols: Vec<_> = versions.iter().map(|&version| symbol(version).to_string_lossy()).collect();
+            format!("{} does not export {}", self.path().display(), symbols.join(" or "))
+        })
+    }
+
     /// The file that the loader chose.
     pub fn path(&self) -> PathBuf {
         // SAFETY: the loader keeps the name while the library is open.

@@ -1,5 +1,4 @@
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -8,7 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::builtin::{self, LastError};
-use crate::error::required;
+use crate::error::{check, required};
 use crate::library::{Library, text};
 use crate::properties::Raw;
 use crate::sys::net::{
@@ -90,11 +89,7 @@ impl Net {
         let name = name.to_string_lossy();
         let failed = |reason| Error::Load { name: format!("net plugin {name}"), reason };
         let library = Library::open_plugin("net", &name).map_err(failed)?;
-        let found = versions.iter().find_map(|&version| Some((library.symbol(version.symbol())?, version)));
-        let (table, version) = found.ok_or_else(|| {
-            let symbols: Vec<_> = versions.iter().map(|version| version.symbol().to_string_lossy()).collect();
-            failed(format!("{} does not export {}", library.path().display(), symbols.join(" or ")))
-        })?;
+        let (table, version) = library.first_of(versions, Version::symbol).map_err(failed)?;
         // SAFETY: the symbol's name says which table it is.
         Ok(unsafe { Self::new(library, table, version, None) })
     }
@@ -106,17 +101,10 @@ impl Net {
     pub fn builtin(nccl: impl AsRef<Path>, which: Builtin) -> Result<Self> {
         let nccl = nccl.as_ref().to_string_lossy();
         let failed = |reason| Error::Load { name: format!("NCCL's own transport from {nccl}"), reason };
-        let library = Library::open(&nccl).map_err(failed)?;
+        let (library, last_error) = builtin::open(&nccl).map_err(failed)?;
         let (table, version) = builtin::find(&library, which).map_err(failed)?;
-        // NCCL's IB transport leaves a thread running, so its code must never be unmapped.
-        std::mem::forget(Library::open(&nccl).map_err(failed)?);
-        // SAFETY: the signature is that in `nccl.h`, and `find` gave the table's version.
-        unsafe {
-            let last_error = library
-                .symbol(c"ncclGetLastError")
-                .map(|symbol| std::mem::transmute::<NonNull<c_void>, LastError>(symbol));
-            Ok(Self::new(library, table, version, last_error))
-        }
+        // SAFETY: `find` gave the table's version.
+        Ok(unsafe { Self::new(library, table, version, last_error) })
     }
 
     /// # Safety
@@ -197,17 +185,7 @@ impl Net {
 
     #[inline]
     pub(crate) fn check(&self, call: &'static str, status: Status) -> Result<()> {
-        if status == sys::SUCCESS { Ok(()) } else { Err(self.failure(call, status)) }
-    }
-
-    #[cold]
-    fn failure(&self, call: &'static str, status: Status) -> Error {
-        let warning = match self.0.last_error {
-            // SAFETY: `ncclGetLastError` ignores its argument and gives a static C string.
-            Some(last_error) => unsafe { text(last_error(ptr::null_mut())) }.filter(|text| !text.is_empty()),
-            None => log::warnings().pop(),
-        };
-        Error::Call { call, status, warning }
+        check(&self.0.last_error, call, status)
     }
 
     pub(crate) fn properties<P: Raw>(
@@ -215,15 +193,7 @@ impl Net {
         get: Option<GetProperties<P>>,
         device: c_int,
     ) -> Result<Properties> {
-        let get = required("getProperties", get)?;
-        let mut raw = MaybeUninit::<P>::uninit();
-        // SAFETY: any bytes are valid properties, and a plugin that succeeds has set the strings. NCCL does
-        // not clear the struct, so a field that the plugin forgets must show.
-        unsafe {
-            raw.as_mut_ptr().write_bytes(0x5a, 1);
-            self.check("getProperties", get(device, raw.as_mut_ptr()))?;
-            Ok(raw.assume_init_ref().read())
-        }
+        Properties::ask(get, device, &self.0.last_error)
     }
 
     pub(crate) fn fuse<const N: usize>(

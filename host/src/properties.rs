@@ -1,9 +1,13 @@
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Result;
+use crate::builtin::LastError;
+use crate::error::{check, required};
 use crate::library::text;
-use crate::sys::net::{PropertiesV10, PropertiesV11, PropertiesV12};
+use crate::sys::net::{GetProperties, PropertiesV10, PropertiesV11, PropertiesV12};
 
 /// A device's properties, from any version of the table. A field that the version lacks is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +35,25 @@ pub struct Properties {
     pub max_multi_request_size: Option<c_int>,
     pub rail: Option<i16>,
     pub plane: Option<i16>,
+}
+
+impl Properties {
+    /// Calls a table's `getProperties`.
+    pub(crate) fn ask<P: Raw>(
+        get: Option<GetProperties<P>>,
+        device: c_int,
+        last_error: &Option<LastError>,
+    ) -> Result<Self> {
+        let get = required("getProperties", get)?;
+        let mut raw = MaybeUninit::<P>::uninit();
+        // SAFETY: any bytes are valid properties, and a plugin that succeeds has set the strings. NCCL does
+        // not clear the struct, so a field that the plugin forgets must show.
+        unsafe {
+            raw.as_mut_ptr().write_bytes(0x5a, 1);
+            check(last_error, "getProperties", get(device, raw.as_mut_ptr()))?;
+            Ok(raw.assume_init_ref().read())
+        }
+    }
 }
 
 /// The properties of one version.

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use braid_ffi::cuda::Copier;
+use braid_ffi::cuda::{Copier, Stretch};
 use braid_ffi::verbs::{Operation, Remote};
 
 use super::About;
@@ -188,7 +188,13 @@ fn copy_all(orders: &Receiver<CudaOrder>, replies: &Sender<CudaReply>) {
             match &cargo {
                 Cargo::Fetch(len) => {
                     let mut bytes = vec![0; *len as usize];
-                    copier.read(address, &mut bytes).map(|()| bytes)
+                    let copy = Stretch {
+                        from: address,
+                        to: bytes.as_mut_ptr().expose_provenance() as u64,
+                        len: bytes.len(),
+                    };
+                    // SAFETY: the trip lies in device memory, and the bytes are ours.
+                    unsafe { copier.copy_in_turn(&[copy]) }.map(|()| bytes)
                 }
                 Cargo::Deliver(bytes) => {
                     // A copy keeps no order, and a kernel may be polling LL128's flags. They come second.
@@ -197,7 +203,13 @@ fn copy_all(orders: &Receiver<CudaOrder>, replies: &Sender<CudaReply>) {
                     // Once the caller has given up, NCCL may free the buffer.
                     for bytes in [&unflagged, bytes].into_iter().take_while(|_| waiting.strong_count() > 0) {
                         // SAFETY: the trip lies in a region that NCCL registered as device memory.
-                        unsafe { copier.write(address, bytes) }?;
+                        unsafe {
+                            copier.copy_in_turn(&[Stretch {
+                                from: bytes.as_ptr().expose_provenance() as u64,
+                                to: address,
+                                len: bytes.len(),
+                            }])
+                        }?;
                     }
                     Ok(Vec::new())
                 }

@@ -30,6 +30,13 @@ pub struct Memory<'call> {
     pub dma_buf: Option<DmaBuf<'call>>,
 }
 
+impl<'call> Memory<'call> {
+    /// A range of the plugin's own.
+    pub fn new(address: usize, len: usize, kind: MemoryKind, dma_buf: Option<DmaBuf<'call>>) -> Self {
+        Self { address, len, kind, dma_buf }
+    }
+}
+
 /// A dma-buf. NCCL closes the descriptor right after the call, so duplicate it to keep it.
 #[derive(Clone, Copy, Debug)]
 pub struct DmaBuf<'call> {

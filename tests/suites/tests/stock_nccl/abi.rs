@@ -1,4 +1,4 @@
-//! Our net tables against the debug information in NCCL's own wheel.
+//! Our tables against the debug information in NCCL's own wheel.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use braid_dwarf::{Layouts, Member};
 use braid_rig::wheel;
 use nccl_plugin_api::sys::net::*;
+use nccl_plugin_api::sys::{gin, rma};
 
 /// A Rust type, and the C types that it claims to mirror.
 struct Mirror {
@@ -78,10 +79,43 @@ fn net_mirrors() -> Vec<Mirror> {
     ]
 }
 
-/// Every way in which `mirrors` differ from NCCL's types.
+/// The one Rust type has one name for what C calls `ginProgress` or `rmaProgress`.
+macro_rules! rma_table {
+    ($type:ty, $c_type:literal, $progress:literal) => {{
+        let mut table = mirror!($type, [$c_type],
+            name init devices get_properties listen connect create_context reg_mr_sym reg_mr_sym_dma_buf dereg_mr_sym
+            destroy_context close_coll close_listen iput iput_signal iget iflush test progress query_last_error finalize);
+        let progress = table.fields.remove("progress").unwrap();
+        table.fields.insert(plain($progress), progress);
+        table
+    }};
+}
+
+fn one_sided_mirrors() -> Vec<Mirror> {
+    vec![
+        rma_table!(rma::TableV13, "ncclGin_v13_t", "ginProgress"),
+        rma_table!(rma::TableV14, "ncclRma_v14_t", "rmaProgress"),
+        mirror!(rma::Config, ["ncclRmaConfig_v14_t"], n_contexts traffic_class rank_stride),
+        mirror!(gin::Properties, ["ncclGinProperties_v14_t"], supports_strong_signals supports_va_signals),
+        mirror!(gin::ConfigV13, ["ncclGinConfig_v13_t"], n_signals n_counters n_contexts queue_depth traffic_class),
+        mirror!(gin::ConfigV14, ["ncclGinConfig_v14_t"],
+            n_signals n_counters n_contexts queue_depth traffic_class backend_version rank_stride),
+        mirror!(gin::DeviceHandle, ["ncclNetDeviceHandle_v11_t"],
+            net_device_type net_device_version handle size needs_proxy_progress),
+        mirror!(gin::TableV14, ["ncclGin_v14_t"],
+            name init devices get_gin_properties get_properties listen connect create_context reg_mr_sym
+            reg_mr_sym_dma_buf dereg_mr_sym destroy_context close_coll close_listen gin_progress query_last_error finalize),
+    ]
+}
+
 fn differences(mirrors: &[Mirror]) -> Vec<String> {
+    differences_in(wheel::NCCL_VERSION, mirrors)
+}
+
+/// Every way in which `mirrors` differ from the types of one release.
+fn differences_in(release: &str, mirrors: &[Mirror]) -> Vec<String> {
     let names: Vec<_> = mirrors.iter().flat_map(|mirror| mirror.c_types).copied().collect();
-    let layouts = Layouts::read(&wheel::libnccl(wheel::NCCL_VERSION).unwrap(), &names).unwrap();
+    let layouts = Layouts::read(&wheel::libnccl(release).unwrap(), &names).unwrap();
     let mut differences = Vec::new();
     for (mirror, name) in
         mirrors.iter().flat_map(|mirror| mirror.c_types.iter().map(move |name| (mirror, name)))
@@ -109,6 +143,15 @@ fn differences(mirrors: &[Mirror]) -> Vec<String> {
 #[test]
 fn every_net_type_has_the_sizes_and_offsets_of_nccls_own() {
     assert_eq!(differences(&net_mirrors()), [""; 0]);
+}
+
+#[test]
+fn every_rma_and_gin_type_has_the_sizes_and_offsets_of_nccls_own() {
+    let mut mirrors = one_sided_mirrors();
+    assert_eq!(differences(&mirrors), [""; 0]);
+    mirrors.push(rma_table!(rma::TableV15, "ncclRma_v15_t", "rmaProgress"));
+    mirrors.push(mirror!(rma::Config, ["ncclRmaConfig_v15_t"], n_contexts traffic_class rank_stride));
+    assert_eq!(differences_in("2.31.2", &mirrors), [""; 0]);
 }
 
 #[test]

@@ -52,6 +52,11 @@ impl Buffer {
         Ok(Self { address, len, mappings: Arc::new(Mappings { view, device: Some((trap, file)) }) })
     }
 
+    /// The same memory, for a plugin that is to reach it at `address`, where something else has mapped [`Buffer::fd`].
+    pub fn mapped_at(self, address: usize) -> Self {
+        Self { address, ..self }
+    }
+
     /// The address that the plugin gets.
     #[inline]
     pub fn address(&self) -> usize {

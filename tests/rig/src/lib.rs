@@ -4,6 +4,7 @@
 
 pub mod build;
 pub mod cache;
+pub mod cuda;
 pub mod handover;
 pub mod lab;
 pub mod nccl;

@@ -67,14 +67,15 @@ impl World {
             }
             let file = std::fs::metadata(format!("/proc/{}/fd/{}", process.0, wanted.fd))
                 .map_err(|_| libc::EBADF)?;
+            let offset = process.file_position(wanted.fd) + wanted.offset;
             require!(
-                file.is_file() && wanted.offset + length <= file.len(),
+                file.is_file() && offset + length <= file.len(),
                 EINVAL,
                 "the dma-buf does not hold {length} bytes at {}",
                 wanted.offset
             );
             require!(
-                mirror.is_none_or(|mirror| (mirror.inode, mirror.offset) == (file.ino(), wanted.offset)),
+                mirror.is_none_or(|mirror| (mirror.inode, mirror.offset) == (file.ino(), offset)),
                 EINVAL,
                 "the dma-buf and offset are not those of the address"
             );

@@ -71,6 +71,13 @@ impl Process {
         Some(Mirror { address: view.start + (offset - view.offset), inode, offset })
     }
 
+    /// Where in its memfd a "dma-buf" starts.
+    pub fn file_position(self, descriptor: impl std::fmt::Display) -> u64 {
+        let facts =
+            std::fs::read_to_string(format!("/proc/{}/fdinfo/{descriptor}", self.0)).unwrap_or_default();
+        facts.lines().find_map(|line| line.strip_prefix("pos:")?.trim().parse().ok()).unwrap_or(0)
+    }
+
     pub fn behind(stream: &UnixStream) -> Self {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut size = size_of_val(&peer) as libc::socklen_t;

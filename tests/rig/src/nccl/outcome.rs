@@ -1,6 +1,7 @@
 //! What a job's ranks printed, and whether the job passed.
 
 use std::fmt;
+use std::str::FromStr;
 
 use anyhow::{Result, bail};
 
@@ -51,13 +52,19 @@ impl Outcome {
     /// Each rank's last `name=NUMBER` on a line that contains `text`.
     #[track_caller]
     pub fn figures(&self, text: &str, name: &str) -> Vec<f64> {
-        let in_line = |line: &str| {
-            line.split(' ').find_map(|field| field.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
+        let in_log = |log: &String| {
+            log.lines().rev().filter(|line| line.contains(text)).find_map(|line| field(line, name))
         };
-        let in_log = |log: &String| log.lines().rev().filter(|line| line.contains(text)).find_map(in_line);
         let figures: Option<_> = self.logs.iter().map(in_log).collect();
         let Some(figures) = figures else { panic!("a rank did not log `{text}` with `{name}=`: {self}") };
         figures
+    }
+
+    /// What the CUDA double counted of each rank's plugins: a driver call by its name, or one of its sums.
+    #[track_caller]
+    pub fn cuda_counts(&self, name: &str) -> Vec<u64> {
+        let lines = self.assert_all_logged("CUDA counts:").lines_with("CUDA counts:");
+        lines.map(|line| field(line, name).unwrap_or(0)).collect()
     }
 
     /// Panics unless every rank logged `text`.
@@ -78,11 +85,18 @@ impl Outcome {
     }
 }
 
+fn field<T: FromStr>(line: &str, name: &str) -> Option<T> {
+    line.split(' ').find_map(|field| field.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
+}
+
 /// Why a rank that finished all its steps has still not passed.
 fn objection(log: &str, network: &str) -> Option<String> {
     let used: Vec<_> = log.lines().filter_map(|line| Some(line.split_once("Using network ")?.1)).collect();
     if used.is_empty() || used.iter().any(|name| *name != network) {
         return Some(format!("used the networks {used:?} instead of {network}"));
+    }
+    if let Some((_, rule)) = log.lines().find_map(|line| line.split_once("CUDA double: VIOLATION: ")) {
+        return Some(format!("misused CUDA: {rule}"));
     }
     log.contains("NOT DOUBLED").then(|| "made a call that the CUDA double lacks".into())
 }

@@ -20,6 +20,11 @@ pub fn compute_capability() -> (c_int, c_int) {
     (both / 10, both % 10)
 }
 
+#[allow(dead_code, reason = "NVML has a version of its own")]
+pub fn driver_version() -> c_int {
+    setting("SIM_DRIVER", 13000)
+}
+
 pub fn bus(device: c_int) -> c_int {
     FIRST_BUS + device
 }

@@ -1,7 +1,8 @@
 //! A `libcuda.so.1` on host memory, on which stock NCCL runs without a GPU.
 //!
 //! Touching a "device" address crashes, as it does beside a real GPU, unless `SIM_DEVICE_READABLE=1`.
-//! Streams are threads, and NCCL's kernels are played by [`kernel`]. x86-64 only.
+//! Streams are threads, and NCCL's kernels are played by [`kernel`]. A plugin's calls must keep to
+//! [`rules`]. x86-64 only.
 #![allow(
     non_snake_case,
     clippy::cast_possible_truncation,
@@ -16,10 +17,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 mod api;
+mod context;
+mod controls;
+mod counts;
 mod gpus;
 mod kernel;
 mod memory;
 mod redirect;
+mod rules;
 mod stream;
 
 static CALLS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -71,8 +76,9 @@ pub unsafe extern "C" fn simLoadNccl(path: *const c_char) -> *mut c_void {
     })
 }
 
-/// Prints which calls were made.
+/// Prints which calls were made, and how often plugins made each.
 #[unsafe(no_mangle)]
 pub extern "C" fn simReport() {
     println!("CUDA calls: {}", Vec::from_iter(CALLS.lock().iter().cloned()).join(" "));
+    println!("CUDA counts: {}", counts::all());
 }

@@ -24,7 +24,7 @@ const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
 pub const HANDLE_DESCRIPTOR: c_int = 1;
 const HANDLE_FABRIC: c_int = 8;
-const LOCATION_DEVICE: c_int = 1;
+pub const LOCATION_DEVICE: c_int = 1;
 const LOCATION_HOST_NUMA: c_int = 3;
 /// The file mode that tells an importer that an allocation is host memory.
 const HOST_MODE: u32 = 0o600;
@@ -36,6 +36,8 @@ static ARENA: LazyLock<usize> = LazyLock::new(|| {
     base as usize
 });
 static MAPPINGS: Mutex<BTreeMap<usize, Mapping>> = Mutex::new(BTreeMap::new());
+/// The length of each reserved range of device addresses, by its start.
+pub static RESERVED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 /// The length of each pinned range of host memory, by its start.
 pub static PINNED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
@@ -44,7 +46,7 @@ pub static PINNED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 #[derive(Clone, Copy)]
 pub struct Properties {
     kind: c_int,
-    handle_types: c_int,
+    pub handle_types: c_int,
     location: c_int,
     pub device: c_int,
     unread: [u64; 2],
@@ -100,16 +102,61 @@ pub struct Mapping {
     pub allocation: Arc<Allocation>,
     /// Made by `cudaMalloc`, and not by the virtual memory calls.
     pub legacy: bool,
+    /// A bit for each device that may read and write it.
+    pub open_to: u64,
 }
 
 pub fn is_device(address: usize) -> bool {
     address.wrapping_sub(*ARENA) < ARENA_BYTES
 }
 
+/// The start and length of the range that holds `address`.
+fn containing(ranges: &Mutex<BTreeMap<usize, usize>>, address: usize) -> Option<(usize, usize)> {
+    let below = ranges.lock().range(..=address).next_back().map(|(&start, &bytes)| (start, bytes));
+    below.filter(|(start, bytes)| address < start + bytes)
+}
+
+pub fn pinned_range(address: usize) -> Option<(usize, usize)> {
+    containing(&PINNED, address)
+}
+
 pub fn is_pageable(address: usize) -> bool {
-    let pinned =
-        || PINNED.lock().range(..=address).next_back().is_some_and(|(at, bytes)| address < at + bytes);
-    !is_device(address) && !pinned()
+    !is_device(address) && pinned_range(address).is_none()
+}
+
+/// Those that overlap a range, in order.
+pub fn mappings_in(base: usize, bytes: usize) -> Vec<Mapping> {
+    let mappings = MAPPINGS.lock();
+    let below_end = mappings.range(..base.saturating_add(bytes)).rev().map(|(_, mapping)| mapping);
+    let mut found: Vec<_> =
+        below_end.take_while(|mapping| mapping.base + mapping.bytes > base).cloned().collect();
+    found.reverse();
+    found
+}
+
+pub fn is_vacant(base: usize, bytes: usize) -> bool {
+    let reserved = containing(&RESERVED, base).is_some_and(|(start, length)| base + bytes <= start + length);
+    reserved && mappings_in(base, bytes).is_empty()
+}
+
+pub fn is_whole_mappings(base: usize, bytes: usize) -> bool {
+    let follow = |at, mapping: &Mapping| (mapping.base == at).then_some(at + mapping.bytes);
+    mappings_in(base, bytes).iter().try_fold(base, follow) == Some(base + bytes)
+}
+
+/// Whether the copy engine of `device` can reach a range. Any host memory passes.
+pub fn is_reachable(address: usize, bytes: usize, device: c_int) -> bool {
+    let follow = |at, mapping: &Mapping| {
+        (mapping.base <= at && mapping.open_to >> device & 1 == 1).then_some(mapping.base + mapping.bytes)
+    };
+    !is_device(address)
+        || mappings_in(address, bytes).iter().try_fold(address, follow) >= Some(address + bytes)
+}
+
+pub fn set_access(base: usize, bytes: usize, device: c_int, open: bool) {
+    for (_, mapping) in MAPPINGS.lock().range_mut(base..base + bytes) {
+        mapping.open_to = mapping.open_to & !(1 << device) | u64::from(open) << device;
+    }
 }
 
 /// Where the CPU can reach `address`.
@@ -123,7 +170,11 @@ pub fn reserve(bytes: usize, alignment: usize) -> Result<usize> {
     let alignment = alignment.max(GRANULARITY);
     let start = *ARENA + USED.fetch_add(alignment + bytes + GRANULARITY, Ordering::Relaxed);
     let base = start.next_multiple_of(alignment);
-    if is_device(base + bytes) { Ok(base) } else { Err(Error::OutOfMemory) }
+    if !is_device(base + bytes) {
+        return Err(Error::OutOfMemory);
+    }
+    RESERVED.lock().insert(base, bytes);
+    Ok(base)
 }
 
 pub fn map(mapping: Mapping, offset: usize) -> Result<()> {
@@ -170,7 +221,15 @@ pub fn allocate(bytes: usize, device: c_int) -> Result<usize> {
     let bytes = bytes.next_multiple_of(PAGE);
     let base = reserve(bytes, 0)?;
     let allocation = Allocation::create(bytes, Properties::pinned(LOCATION_DEVICE, device))?;
-    map(Mapping { base, bytes, allocation, legacy: true }, 0).map(|()| base)
+    map(Mapping { base, bytes, allocation, legacy: true, open_to: u64::MAX }, 0).map(|()| base)
+}
+
+pub fn adopt(file: File, device: c_int) -> Result<usize> {
+    let bytes = (file.metadata()?.len() as usize).next_multiple_of(GRANULARITY);
+    file.set_len(bytes as u64)?;
+    let (base, properties) = (reserve(bytes, 0)?, Properties::pinned(LOCATION_DEVICE, device));
+    let allocation = Arc::new(Allocation { file, properties });
+    map(Mapping { base, bytes, allocation, legacy: false, open_to: 1 << device }, 0).map(|()| base)
 }
 
 pub fn free(address: usize) -> Result<()> {

@@ -61,9 +61,9 @@ fn is_runtime_call(name: &str) -> bool {
     rest.starts_with(char::is_uppercase) && !rest.contains('.')
 }
 
-/// The double's version of a driver call, by the name that `cuGetProcAddress` takes.
+/// The newest form of a driver call, by the name that `cuGetProcAddress` takes.
 pub fn driver_call(name: &str) -> Option<usize> {
-    own_symbol(name).or_else(|| own_symbol(&format!("{name}_v2")))
+    own_symbol(&format!("{name}_v2")).or_else(|| own_symbol(name))
 }
 
 fn own_symbol(name: &str) -> Option<usize> {

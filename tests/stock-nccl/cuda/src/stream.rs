@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock, mpsc};
 use parking_lot::{Condvar, Mutex};
 
 use crate::api::{Error, Result};
+use crate::rules;
 
 /// Live objects by their handle. A handle is never used twice, so a stale one is an error.
 pub struct Handles<T>(Mutex<BTreeMap<usize, T>>);
@@ -27,6 +28,10 @@ impl<T: Clone> Handles<T> {
         self.0.lock().get(&handle).cloned().ok_or(Error::InvalidHandle)
     }
 
+    pub fn holds(&self, handle: usize) -> bool {
+        self.0.lock().contains_key(&handle)
+    }
+
     pub fn remove(&self, handle: usize) -> Result<T> {
         self.0.lock().remove(&handle).ok_or(Error::InvalidHandle)
     }
@@ -45,17 +50,29 @@ pub struct Stream {
     last: Event,
 }
 
-/// The stream behind a handle. 0 to 2 are CUDA's names for the default stream.
-pub fn of(handle: usize) -> Result<Arc<Stream>> {
-    static DEFAULT: LazyLock<Arc<Stream>> = LazyLock::new(Arc::default);
+static DEFAULT: LazyLock<Arc<Stream>> = LazyLock::new(Arc::default);
+
+/// 0 to 2 are CUDA's names for the default stream.
+fn find(handle: usize) -> Result<Arc<Stream>> {
     if handle <= 2 { Ok(DEFAULT.clone()) } else { STREAMS.get(handle) }
 }
 
-pub fn synchronize_all() -> Result<()> {
-    let streams: Vec<_> = STREAMS.0.lock().values().cloned().collect();
-    for stream in streams.into_iter().chain([of(0)?]) {
-        stream.pending().wait();
+/// The stream behind a handle that a caller gave.
+pub fn of(handle: usize) -> Result<Arc<Stream>> {
+    if handle <= 2 {
+        rules::note_device_sync("it uses the default stream, which waits for others")?;
     }
+    find(handle).or_else(|error| rules::require(false, error, "there is no such stream").and(Err(error)))
+}
+
+pub fn wait_for(handle: usize) -> Result<()> {
+    find(handle).map(|stream| stream.pending().wait())
+}
+
+pub fn synchronize_all() -> Result<()> {
+    rules::note_device_sync("it waits for the device")?;
+    let streams: Vec<_> = STREAMS.0.lock().values().cloned().collect();
+    streams.iter().chain([&*DEFAULT]).for_each(|stream| stream.pending().wait());
     Ok(())
 }
 

@@ -84,6 +84,10 @@ macro_rules! calls {
 }
 
 calls! {
+    simBeginCapture();
+    simEndCapture();
+    simBlock(calls: bool, copies: bool);
+
     cudaSetDevice(device: c_int);
     cudaMalloc(address: &mut Handle, bytes: usize);
     cudaFree(address: Handle);

@@ -1,6 +1,7 @@
 //! NCCL's own binary, on the CUDA double. A job fails unless every rank logs the network that it names.
 
 mod abi;
+mod cuda_double;
 mod fake_verbs;
 mod one_sided_rig;
 mod rig;

@@ -1,29 +1,53 @@
 //! Devices, contexts, versions and entry points.
 
-use std::cell::{Cell, RefCell};
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::Ordering;
 
-use super::{Error, Out, Text};
-use crate::{gpus, record, redirect};
+use super::{Error, Out, Result, Text, batch};
+use crate::{context, counts, gpus, record, redirect, rules};
 
 const VERSION: c_int = 13000;
 const MULTIPROCESSORS: c_int = 132;
-/// A context is this plus its device.
-const FIRST_CONTEXT: usize = 0x1000;
 
-thread_local! {
-    pub(super) static CURRENT: Cell<c_int> = const { Cell::new(0) };
-    static PUSHED: RefCell<Vec<c_int>> = const { RefCell::new(Vec::new()) };
+const ERROR_NAMES: [(Error, &CStr); 12] = [
+    (Error::InvalidValue, c"CUDA_ERROR_INVALID_VALUE"),
+    (Error::OutOfMemory, c"CUDA_ERROR_OUT_OF_MEMORY"),
+    (Error::NotInitialized, c"CUDA_ERROR_NOT_INITIALIZED"),
+    (Error::InvalidDevice, c"CUDA_ERROR_INVALID_DEVICE"),
+    (Error::InvalidContext, c"CUDA_ERROR_INVALID_CONTEXT"),
+    (Error::InvalidHandle, c"CUDA_ERROR_INVALID_HANDLE"),
+    (Error::NotFound, c"CUDA_ERROR_NOT_FOUND"),
+    (Error::NotReady, c"CUDA_ERROR_NOT_READY"),
+    (Error::NotPermitted, c"CUDA_ERROR_NOT_PERMITTED"),
+    (Error::NotSupported, c"CUDA_ERROR_NOT_SUPPORTED"),
+    (Error::StreamCaptureUnsupported, c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"),
+    (Error::StreamCaptureInvalidated, c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"),
+];
+
+/// NCCL is spared the need for a context.
+fn current_device() -> Option<c_int> {
+    context::current().or((!rules::in_plugin_call()).then_some(0))
 }
 
-fn context_of(device: c_int) -> usize {
-    FIRST_CONTEXT + device as usize
+fn existing(device: c_int) -> Result<c_int> {
+    if (0..gpus::count()).contains(&device) { Ok(device) } else { Err(Error::InvalidDevice) }
 }
 
-fn enter(context: usize) {
-    if context != 0 {
-        CURRENT.set((context - FIRST_CONTEXT) as c_int);
+/// A call in the form of CUDA `version`, and a `CUdriverProcAddressQueryResult`.
+fn procedure(name: &Text, version: c_int) -> Result<(usize, c_int)> {
+    const NOT_FOUND: c_int = 1;
+    const VERSION_TOO_OLD: c_int = 2;
+    if version > gpus::driver_version() {
+        return Err(Error::InvalidValue);
     }
+    let (found, otherwise) = match &*name.get().to_string_lossy() {
+        "cuMemcpyBatchAsync" if batch::form_of(gpus::driver_version()).is_some() => {
+            (batch::form_of(version), VERSION_TOO_OLD)
+        }
+        name if name.ends_with("_v2") => (None, NOT_FOUND),
+        name => (redirect::driver_call(name), NOT_FOUND),
+    };
+    Ok(found.map_or((0, otherwise), |function| (function, 0)))
 }
 
 /// The runtime and the driver number attributes alike. `SIM_ATTR_<number>` overrides one.
@@ -55,7 +79,7 @@ fn attribute(number: c_int) -> c_int {
 /// NCCL asks for calls that it never makes, so a missing one fails only when it is made.
 fn entry_point(name: &Text) -> usize {
     let name = name.get().to_string_lossy();
-    redirect::driver_call(&name).unwrap_or_else(|| redirect::trap(&name))
+    redirect::driver_call(&format!("exempt_{name}")).unwrap_or_else(|| redirect::trap(&name))
 }
 
 #[unsafe(no_mangle)]
@@ -64,14 +88,22 @@ pub extern "C" fn cudaGetErrorString(_: c_int) -> *const c_char {
 }
 
 calls! {
-    fn cuInit | cudaGetLastError | cudaFuncSetAttribute | cuDevicePrimaryCtxRelease_v2() {}
+    fn cudaGetLastError | cudaFuncSetAttribute() {}
 
-    fn cuGetErrorString | cuGetErrorName(_error: c_int, text: Out<*const c_char>) {
-        text.set(c"simulated driver error".as_ptr());
+    fn cuInit(flags: u32) {
+        rules::require_valid(flags == 0, "its flags must be 0")?;
+        context::STARTED.store(true, Ordering::SeqCst);
+    }
+
+    fn cuGetErrorString | cuGetErrorName(error: c_int, text: Out<*const c_char>) {
+        let known = ERROR_NAMES.iter().find(|&&(known, _)| known as c_int == error).map(|known| known.1);
+        let name = known.or((error == 0).then_some(c"CUDA_SUCCESS"));
+        text.set(name.map_or(std::ptr::null(), CStr::as_ptr));
+        name.ok_or(Error::InvalidValue)?;
     }
 
     fn cudaDriverGetVersion | cuDriverGetVersion(version: Out<c_int>) {
-        version.set(gpus::setting("SIM_DRIVER", VERSION));
+        version.set(gpus::driver_version());
     }
 
     fn cudaRuntimeGetVersion(version: Out<c_int>) {
@@ -83,15 +115,15 @@ calls! {
     }
 
     fn cuDeviceGet(device: Out<c_int>, index: c_int) {
-        device.set(index);
+        device.set(existing(index)?);
     }
 
     fn cudaGetDevice | cuCtxGetDevice(device: Out<c_int>) {
-        device.set(CURRENT.get());
+        device.set(current_device().ok_or(Error::InvalidContext)?);
     }
 
     fn cudaSetDevice(device: c_int) {
-        CURRENT.set(device);
+        context::set(context::of(device))?;
     }
 
     fn cudaDeviceGetAttribute | cuDeviceGetAttribute(value: Out<c_int>, number: c_int) {
@@ -124,25 +156,28 @@ calls! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) {
-        context.set(context_of(device));
+        context.set(context::of(existing(device)?));
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2() {
+        let held = counts::get("cuDevicePrimaryCtxRelease_v2") <= counts::get("cuDevicePrimaryCtxRetain");
+        rules::require(held, Error::InvalidContext, "it releases a count that is the application's")?;
     }
 
     fn cuCtxGetCurrent(context: Out<usize>) {
-        context.set(context_of(CURRENT.get()));
+        context.set(current_device().map_or(0, context::of));
     }
 
     fn cuCtxSetCurrent(context: usize) {
-        enter(context);
+        context::set(context)?;
     }
 
     fn cuCtxPushCurrent_v2(context: usize) {
-        PUSHED.with_borrow_mut(|pushed| pushed.push(CURRENT.get()));
-        enter(context);
+        context::push(context)?;
     }
 
     fn cuCtxPopCurrent_v2(context: Out<usize>) {
-        let below = PUSHED.with_borrow_mut(Vec::pop).ok_or(Error::InvalidContext)?;
-        context.set(context_of(CURRENT.replace(below)));
+        context.set(context::pop().ok_or(Error::InvalidContext)?);
     }
 
     /// A kernel uses no shared, constant or local memory, the sizes that `cudaFuncAttributes` starts with.
@@ -166,10 +201,13 @@ calls! {
         status.set(0);
     }
 
-    /// Gives CUDA 13's form of a call, whatever version is asked for.
-    fn cuGetProcAddress_v2(name: Text, function: Out<usize>, _version: c_int, _flags: u64, missing: Out<c_int>) {
-        let found = redirect::driver_call(&name.get().to_string_lossy());
-        function.set(found.unwrap_or(0));
-        missing.set(found.is_none().into());
+    fn cuGetProcAddress(name: Text, function: Out<usize>, version: c_int) {
+        function.set(procedure(&name, version)?.0);
+    }
+
+    fn cuGetProcAddress_v2(name: Text, function: Out<usize>, version: c_int, _flags: u64, status: Out<c_int>) {
+        let (found, why) = procedure(&name, version)?;
+        function.set(found);
+        status.set(why);
     }
 }

@@ -1,13 +1,24 @@
-//! Allocating, mapping, sharing and describing memory.
+//! Allocating, mapping and sharing memory.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
 
-use super::devices::CURRENT;
-use super::{Error, Out, Result};
-use crate::memory::{self, Allocation, Mapping, PINNED, Properties};
-use crate::stream;
+use super::{Array, Error, Out, Result};
+use crate::memory::{self, Allocation, GRANULARITY, Mapping, PAGE, PINNED, Properties};
+use crate::rules::{self, require_valid};
+use crate::{context, stream};
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Access {
+    location: c_int,
+    device: c_int,
+    flags: c_int,
+}
 
 /// `CUmemGenericAllocationHandle`: one count of an `Arc`.
 #[repr(transparent)]
@@ -28,32 +39,30 @@ impl Handle {
     }
 }
 
-/// The start of `cudaPointerAttributes`.
-#[repr(C)]
-pub struct PointerAttributes {
-    kind: c_int,
-    device: c_int,
-    device_address: usize,
-    host_address: usize,
-}
-
-const UNREGISTERED: c_int = 0;
-const HOST: c_int = 1;
-const DEVICE: c_int = 2;
-
 fn require_descriptor(handle_type: c_int) -> Result<()> {
     if handle_type == memory::HANDLE_DESCRIPTOR { Ok(()) } else { Err(Error::NotSupported) }
 }
 
+/// CUDA does not promise that new memory is zero.
+fn soil(address: usize, bytes: usize) {
+    if rules::in_plugin_call() {
+        // SAFETY: the caller has just allocated the range.
+        unsafe { memory::host::<u8>(address).write_bytes(0xcd, bytes) }
+    }
+}
+
 calls! {
-    fn cuMemAddressFree | cuMemSetAccess | cudaMemPoolSetAttribute | cudaMemPoolDestroy() {}
+    fn cudaMemPoolSetAttribute | cudaMemPoolDestroy() {}
 
     fn cudaMemPoolCreate(pool: Out<usize>) {
         pool.set(1);
     }
 
     fn cudaMalloc | cudaMallocFromPoolAsync | cuMemAlloc_v2(address: Out<usize>, bytes: usize) {
-        address.set(memory::allocate(bytes, CURRENT.get())?);
+        require_valid(bytes > 0, "an allocation cannot be empty")?;
+        let base = memory::allocate(bytes, context::device())?;
+        soil(base, bytes);
+        address.set(base);
     }
 
     fn cudaFree | cuMemFree_v2(address: usize) {
@@ -69,10 +78,18 @@ calls! {
     }
 
     fn cuMemAddressReserve(address: Out<usize>, bytes: usize, alignment: usize) {
+        let aligned = bytes > 0 && bytes.is_multiple_of(PAGE) && alignment.count_ones() <= 1;
+        require_valid(aligned, "the size must be whole pages, and the alignment a power of two")?;
         address.set(memory::reserve(bytes, alignment)?);
     }
 
+    fn cuMemAddressFree(base: usize, bytes: usize) {
+        require_valid(memory::mappings_in(base, bytes).is_empty(), "the range is still mapped")?;
+        require_valid(memory::RESERVED.lock().remove(&base) == Some(bytes), "that is not what was reserved")?;
+    }
+
     fn cuMemCreate(handle: Out<Handle>, bytes: usize, properties: &Properties) {
+        require_valid(bytes > 0 && bytes.is_multiple_of(GRANULARITY), "the size is no multiple of the granularity")?;
         handle.set(Handle::new(Allocation::create(bytes, *properties)?));
     }
 
@@ -81,10 +98,24 @@ calls! {
     }
 
     fn cuMemMap(base: usize, bytes: usize, offset: usize, handle: Handle) {
-        memory::map(Mapping { base, bytes, allocation: handle.get(), legacy: false }, offset)?;
+        let allocation = handle.get();
+        let whole = offset == 0 && (base | bytes).is_multiple_of(GRANULARITY);
+        require_valid(whole, "the offset must be 0, and the range a multiple of the granularity")?;
+        require_valid(bytes as u64 <= allocation.file.metadata()?.len(), "the allocation is smaller")?;
+        require_valid(memory::is_vacant(base, bytes), "the range is not reserved, or is mapped already")?;
+        memory::map(Mapping { base, bytes, allocation, legacy: false, open_to: 0 }, offset)?;
+    }
+
+    fn cuMemSetAccess(base: usize, bytes: usize, accesses: Array<Access>, count: usize) {
+        const READ_WRITE: c_int = 3;
+        require_valid(memory::is_whole_mappings(base, bytes), "the range is not whole mappings")?;
+        for access in accesses.first(count).iter().filter(|access| access.location == memory::LOCATION_DEVICE) {
+            memory::set_access(base, bytes, access.device, access.flags == READ_WRITE);
+        }
     }
 
     fn cuMemUnmap(base: usize, bytes: usize) {
+        require_valid(memory::is_whole_mappings(base, bytes), "the range is not whole mappings")?;
         memory::unmap(base, bytes)?;
     }
 
@@ -100,15 +131,13 @@ calls! {
         properties.set(handle.get().properties);
     }
 
-    fn cuMemGetAddressRange_v2(base: Out<usize>, bytes: Out<usize>, address: usize) {
-        let mapping = memory::find(address).map_err(|_| Error::NotFound)?;
-        base.set(mapping.base);
-        bytes.set(mapping.bytes);
-    }
-
     fn cuMemExportToShareableHandle(descriptor: Out<c_int>, handle: Handle, handle_type: c_int) {
         require_descriptor(handle_type)?;
-        descriptor.set(handle.get().file.try_clone()?.into_raw_fd());
+        let allocation = handle.get();
+        if allocation.properties.handle_types & handle_type == 0 {
+            return Err(Error::InvalidValue);
+        }
+        descriptor.set(allocation.file.try_clone()?.into_raw_fd());
     }
 
     fn cuMemImportFromShareableHandle(handle: Out<Handle>, descriptor: BorrowedFd, handle_type: c_int) {
@@ -116,34 +145,15 @@ calls! {
         handle.set(Handle::new(Allocation::import(descriptor.try_clone_to_owned()?.into())?));
     }
 
-    /// The "dma-buf" is the memfd of the whole allocation, which is exact only if `address` is its base.
-    fn cuMemGetHandleForAddressRange(descriptor: Out<c_int>, address: usize) {
-        descriptor.set(memory::find(address)?.allocation.file.try_clone()?.into_raw_fd());
-    }
-
-    fn cuPointerGetAttribute(value: Out<c_int>, attribute: c_int, address: usize) {
-        const MEMORY_TYPE: c_int = 2;
-        const DEVICE_ORDINAL: c_int = 9;
-        const LEGACY_IPC_CAPABLE: c_int = 10;
-        let Mapping { allocation, legacy, .. } = memory::find(address)?;
-        value.set(match attribute {
-            MEMORY_TYPE if allocation.properties.on_device() => DEVICE,
-            MEMORY_TYPE => HOST,
-            DEVICE_ORDINAL => allocation.properties.device,
-            LEGACY_IPC_CAPABLE => legacy.into(),
-            _ => return Err(Error::NotSupported),
-        });
-    }
-
-    fn cudaPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) {
-        let (kind, device_address, host_address) = if memory::is_device(address) {
-            (DEVICE, address, 0)
-        } else if memory::is_pageable(address) {
-            (UNREGISTERED, 0, address)
-        } else {
-            (HOST, address, address)
-        };
-        attributes.set(PointerAttributes { kind, device: CURRENT.get(), device_address, host_address });
+    /// The "dma-buf" is the memfd of the whole allocation, with its position at `address`.
+    fn cuMemGetHandleForAddressRange(descriptor: Out<c_int>, address: usize, bytes: usize, kind: c_int) {
+        const DMA_BUF: c_int = 1;
+        require_valid(kind == DMA_BUF && (address | bytes).is_multiple_of(PAGE), "it takes whole pages, as a dma-buf")?;
+        let mapping = memory::find(address)?;
+        let path = format!("/proc/self/fd/{}", mapping.allocation.file.as_raw_fd());
+        let mut file = File::options().read(true).write(true).open(path)?;
+        file.seek(SeekFrom::Start((address - mapping.base) as u64))?;
+        descriptor.set(file.into_raw_fd());
     }
 
     fn cudaHostRegister | cuMemHostRegister_v2(address: usize, bytes: usize) {
@@ -151,25 +161,27 @@ calls! {
     }
 
     fn cudaHostUnregister | cuMemHostUnregister(address: usize) {
-        PINNED.lock().remove(&address);
+        require_valid(PINNED.lock().remove(&address).is_some(), "that is not what was registered")?;
     }
 
     fn cudaHostGetDevicePointer | cuMemHostGetDevicePointer_v2(device_address: Out<usize>, address: usize) {
+        require_valid(!memory::is_pageable(address), "the memory is not pinned")?;
         device_address.set(address);
     }
 
-    fn cudaHostAlloc | cuMemHostAlloc(address: Out<*mut c_void>, bytes: usize) {
+    fn cudaHostAlloc | cuMemHostAlloc | cuMemAllocHost_v2(address: Out<*mut c_void>, bytes: usize) {
         // SAFETY: the alignment is a power of two.
         let pages = unsafe { libc::memalign(memory::PAGE, bytes) };
         if pages.is_null() {
             return Err(Error::OutOfMemory);
         }
         PINNED.lock().insert(pages as usize, bytes);
+        soil(pages as usize, bytes);
         address.set(pages);
     }
 
     fn cudaFreeHost | cuMemFreeHost(address: *mut c_void) {
-        PINNED.lock().remove(&(address as usize));
+        require_valid(PINNED.lock().remove(&(address as usize)).is_some(), "that is not what was allocated")?;
         // SAFETY: the caller gives back null, or what `cudaHostAlloc` gave.
         unsafe { libc::free(address) };
     }

@@ -9,11 +9,16 @@ use std::ffi::{CStr, c_char, c_int};
 pub enum Error {
     InvalidValue = 1,
     OutOfMemory = 2,
+    NotInitialized = 3,
+    InvalidDevice = 101,
     InvalidContext = 201,
     InvalidHandle = 400,
     NotFound = 500,
     NotReady = 600,
+    NotPermitted = 800,
     NotSupported = 801,
+    StreamCaptureUnsupported = 900,
+    StreamCaptureInvalidated = 901,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,7 +29,8 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// Exports each body under each of its names. A caller may pass further arguments, which are ignored.
+/// Exports each body under each of its names, and again without the rules for NCCL. A caller may pass
+/// further arguments, which are ignored.
 macro_rules! calls {
     ($($(#[$_doc:meta])* fn $($name:ident)|+ ($($parameters:tt)*) $body:block)*) => {
         $(calls!(@names $($name)+; ($($parameters)*) $body);)*
@@ -32,23 +38,37 @@ macro_rules! calls {
     (@names $($name:ident)+; $parameters:tt $body:block) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name $parameters -> std::ffi::c_int {
-            static FIRST: std::sync::Once = std::sync::Once::new();
-            FIRST.call_once(|| crate::first_call(stringify!($name)));
-            super::status(|| {
-                $body;
-                Ok(())
-            })
+            use crate::rules::Rules;
+            static RULES: std::sync::LazyLock<Rules> = std::sync::LazyLock::new(|| Rules::of(stringify!($name)));
+            super::status(RULES.apply(calls!(@closure $body)))
         }
+
+        const _: () = {
+            #[unsafe(export_name = concat!("exempt_", stringify!($name)))]
+            unsafe extern "C" fn exempt $parameters -> std::ffi::c_int {
+                static FIRST: std::sync::Once = std::sync::Once::new();
+                FIRST.call_once(|| crate::record(stringify!($name)));
+                super::status(calls!(@closure $body)())
+            }
+        };
     )+};
+    (@closure $body:block) => {
+        || -> super::Result<()> {
+            $body;
+            Ok(())
+        }
+    };
 }
 
+mod batch;
 mod copies;
 mod devices;
 mod memory;
+mod pointers;
 mod streams;
 
-fn status(call: impl FnOnce() -> Result<()>) -> c_int {
-    call().map_or_else(|error| error as c_int, |()| 0)
+pub fn status(result: Result<()>) -> c_int {
+    result.map_or_else(|error| error as c_int, |()| 0)
 }
 
 /// Where a result goes, or null if the caller does not want it.
@@ -83,6 +103,11 @@ impl<T: Copy> Array<T> {
     fn get(&self, index: usize) -> T {
         // SAFETY: the C caller's array is as long as the count or the end mark that came with it.
         unsafe { self.0.add(index).read() }
+    }
+
+    /// Empty if the array is null.
+    fn first(&self, count: usize) -> Vec<T> {
+        (0..if self.0.is_null() { 0 } else { count }).map(|index| self.get(index)).collect()
     }
 }
 

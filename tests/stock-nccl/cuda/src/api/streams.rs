@@ -1,13 +1,12 @@
 //! Streams, events, and the work that streams run.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::{Address, Array, Error, Out, Result};
 use crate::stream::{self, EVENTS, STREAMS};
-use crate::{kernel, record, redirect, wait_until};
+use crate::{kernel, record, redirect, rules, wait_until};
 
 const WAIT_32: c_int = 1;
 const WRITE_32: c_int = 2;
@@ -86,7 +85,11 @@ fn kernel_arguments(extra: &Array<usize>) -> Option<Vec<u8>> {
 }
 
 calls! {
-    fn cudaStreamCreateWithFlags | cuStreamCreate | cuStreamCreateWithPriority(stream: Out<usize>) {
+    fn cudaStreamCreateWithFlags | cuStreamCreate | cuStreamCreateWithPriority(stream: Out<usize>, flags: c_uint) {
+        const NON_BLOCKING: c_uint = 1;
+        if flags & NON_BLOCKING == 0 {
+            rules::note_device_sync("a stream without CU_STREAM_NON_BLOCKING waits for the default stream")?;
+        }
         stream.set(STREAMS.add(Arc::default()));
     }
 
@@ -102,7 +105,7 @@ calls! {
         stream::of(stream)?.pending().query()?;
     }
 
-    fn cudaDeviceSynchronize() {
+    fn cudaDeviceSynchronize | cuCtxSynchronize() {
         stream::synchronize_all()?;
     }
 
@@ -120,7 +123,8 @@ calls! {
     }
 
     fn cudaThreadExchangeStreamCaptureMode | cuThreadExchangeStreamCaptureMode(mode: &mut c_int) {
-        *mode = CAPTURE_MODE.replace(*mode);
+        rules::require_valid((0..=2).contains(mode), "there is no such mode")?;
+        *mode = rules::CAPTURE_MODE.replace(*mode);
     }
 
     fn cudaEventCreate | cudaEventCreateWithFlags | cuEventCreate(event: Out<usize>) {
@@ -186,8 +190,4 @@ calls! {
             unsafe { kernel::run(&name, &arguments) }
         });
     }
-}
-
-thread_local! {
-    static CAPTURE_MODE: Cell<c_int> = const { Cell::new(0) };
 }

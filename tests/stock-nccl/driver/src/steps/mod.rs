@@ -36,6 +36,11 @@ const STEPS: &[(&str, Step)] = &[
     ("allgather", rma::all_gather),
     ("alltoall", rma::all_to_all),
     ("unwindow", rma::close_windows),
+    ("capture", |_| library::simBeginCapture()),
+    ("end-capture", |_| library::simEndCapture().context("a plugin invalidated the capture")),
+    ("block-calls", |_| library::simBlock(true, false)),
+    ("block-copies", |_| library::simBlock(false, true)),
+    ("unblock", |_| library::simBlock(false, false)),
     ("touch-device", |_| Buffer::plain(1).map(|buffer| buffer.touch())),
 ];
 

@@ -100,7 +100,6 @@ where
 }
 
 fn tell(report: &mut Report, parent: &mut Channel) {
-    let line = |line: log::Line| Line { warning: line.level == log::Level::Warn, text: line.text };
-    report.lines = log::take().into_iter().map(line).collect();
+    report.lines = log::take().into_iter().map(Line::from).collect();
     parent.send(&std::mem::take(report));
 }

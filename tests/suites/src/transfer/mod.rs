@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use braid_host::traffic::Plan;
-use braid_host::{Handle, PATIENCE};
+use braid_host::{Handle, PATIENCE, log};
 use braid_rig::lab::network::{self, Device};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,12 @@ impl Setup {
 pub struct Line {
     pub warning: bool,
     pub text: String,
+}
+
+impl From<log::Line> for Line {
+    fn from(line: log::Line) -> Self {
+        Self { warning: line.level == log::Level::Warn, text: line.text }
+    }
 }
 
 /// The time on a clock that all processes share.

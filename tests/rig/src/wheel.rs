@@ -18,9 +18,16 @@ pub fn libnccl(version: &str) -> Result<PathBuf> {
     let name = format!("nccl-{version}");
     handover::part(&name, || {
         let requirement = requirement(version)?;
-        let library = cache::entry(&name, |folder| fetch(&requirement, folder))?;
+        let library = cache::entry(&name, |folder| fetch(&[&requirement], folder))?;
         Ok(library.join("nvidia/nccl/lib/libnccl.so.2"))
     })
+}
+
+/// The folder of CUDA's headers, which NCCL's include.
+pub fn cuda_headers() -> Result<PathBuf> {
+    const WHEELS: [&str; 3] =
+        ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85"];
+    Ok(cache::entry("cuda-headers-13.0.96", |folder| fetch(&WHEELS, folder))?.join("nvidia/cu13/include"))
 }
 
 fn requirement(version: &str) -> Result<String> {
@@ -30,7 +37,7 @@ fn requirement(version: &str) -> Result<String> {
     Ok(format!("nvidia-nccl-cu{}=={version}", if numbers < FIRST_CU13 { 12 } else { 13 }))
 }
 
-fn fetch(requirement: &str, folder: &Path) -> Result<()> {
+fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
     let pip = || {
         let mut command = Command::new("python3");
         command.args(["-m", "pip"]);
@@ -40,9 +47,13 @@ fn fetch(requirement: &str, folder: &Path) -> Result<()> {
         packages::ensure(&["python3-pip"])?;
         ensure!(process::succeeds(pip().arg("--version")), "`python3 -m pip` is needed to fetch NCCL");
     }
-    process::announce(&format!("Fetching {requirement} with pip into {}", cache::folder()?.display()));
+    process::announce(&format!(
+        "Fetching {} with pip into {}",
+        requirements.join(" "),
+        cache::folder()?.display()
+    ));
     let options = ["install", "--quiet", "--no-deps", "--no-cache-dir", "--only-binary=:all:", "--target"];
-    process::output(pip().args(options).arg(folder).arg(requirement)).map(drop)
+    process::output(pip().args(options).arg(folder).args(requirements)).map(drop)
 }
 
 #[cfg(test)]

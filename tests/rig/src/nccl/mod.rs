@@ -12,6 +12,7 @@ use braid_dwarf::Layouts;
 use crate::lab::network::{self, Rail};
 use crate::{build, cache, handover, process, wheel};
 
+mod gin_device;
 mod outcome;
 mod running;
 
@@ -175,6 +176,9 @@ impl Job {
         let mut command = process::command(build::binary("braid-nccl-driver")?);
         command.env(SEARCH_PATH, &folders);
         command.envs(self.variables.iter().map(|(name, value)| (name, merged(name, value))));
+        if self.steps.contains("gin") {
+            command.env("SIM_GIN_DEVICE", gin_device::library(&self.version)?);
+        }
         command.env("SIM_LAYOUT", kernel_layouts(&self.version)?).arg(wheel::libnccl(&self.version)?);
         command.args([self.nodes, self.ranks_per_node].map(|count| count.to_string()));
         command.arg(self.deadline.as_secs().to_string());

@@ -1,6 +1,6 @@
 //! The calls of NCCL and of the CUDA double that the steps make.
 //!
-//! Each is looked up when it is made, so a release that lacks one fails only the steps that need it.
+//! Each is looked up when it is first made, so a release that lacks one fails only the steps that need it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -54,6 +54,15 @@ pub fn load(libnccl: &str) -> Result<()> {
     Ok(())
 }
 
+/// Opens a library that calls NCCL and the double.
+pub fn load_beside_nccl(path: &str) -> Result<()> {
+    let name = CString::new(path)?;
+    // SAFETY: the name is a C string, and the rig built the library.
+    let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+    ensure!(!library.is_null(), "could not load {path}");
+    Ok(())
+}
+
 /// Prints which CUDA calls were made.
 pub fn report() -> Result<()> {
     // SAFETY: this is the double's signature.
@@ -61,7 +70,7 @@ pub fn report() -> Result<()> {
 }
 
 /// `F` must be the type of the function `name`.
-unsafe fn symbol<F>(name: &CStr) -> Result<F> {
+pub unsafe fn symbol<F>(name: &CStr) -> Result<F> {
     // SAFETY: the name is a C string.
     let address = unsafe { libc::dlsym(null_mut(), name.as_ptr()) };
     ensure!(!address.is_null(), "neither this NCCL release nor the CUDA double has {name:?}");
@@ -73,15 +82,25 @@ unsafe fn symbol<F>(name: &CStr) -> Result<F> {
 macro_rules! calls {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[allow(non_snake_case, clippy::too_many_arguments, reason = "as in C")]
-        pub fn $name($($argument: $type),*) -> Result<()> {
-            let name = CString::new(stringify!($name))?;
-            // SAFETY: the signature is that of the C header.
-            let status = unsafe { symbol::<extern "C" fn($($type),*) -> c_int>(&name) }?($($argument),*);
-            ensure!(status == 0, "{} gave error {status}", stringify!($name));
+        pub fn $name($($argument: $type),*) -> anyhow::Result<()> {
+            type Function = extern "C" fn($($type),*) -> c_int;
+            static FUNCTION: std::sync::OnceLock<Function> = std::sync::OnceLock::new();
+            let function = match FUNCTION.get() {
+                Some(function) => function,
+                None => {
+                    let name = std::ffi::CString::new(stringify!($name))?;
+                    // SAFETY: the signature is that of the C header.
+                    let found = unsafe { $crate::library::symbol::<Function>(&name) }?;
+                    FUNCTION.get_or_init(|| found)
+                }
+            };
+            let status = function($($argument),*);
+            anyhow::ensure!(status == 0, "{} gave error {status}", stringify!($name));
             Ok(())
         }
     )*};
 }
+pub(crate) use calls;
 
 calls! {
     simBeginCapture();

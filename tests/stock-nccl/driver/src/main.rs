@@ -68,7 +68,10 @@ fn main() -> ExitCode {
         Ok(index) => rank::run(&plan, index.parse()?),
         Err(_) => launch::run(&plan, &arguments),
     });
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    result.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &anyhow::Error) -> ! {
     println!("FAILED: {error:#}");
     // SAFETY: `_exit` has no preconditions. NCCL's exit handlers could wait for work that will never end.
     unsafe { libc::_exit(1) }

@@ -14,8 +14,8 @@ use crate::library::UniqueId;
 #[repr(C)]
 struct Shared {
     arrivals: AtomicUsize,
-    /// The round at which an open-ended loop stops, or 0.
-    last_round: AtomicU32,
+    /// For a step to use as it likes.
+    shared_count: AtomicU32,
     id: [AtomicU8; size_of::<UniqueId>()],
 }
 
@@ -54,8 +54,8 @@ impl Rendezvous {
         }
     }
 
-    pub fn last_round(&self) -> &AtomicU32 {
-        &self.shared().last_round
+    pub fn shared_count(&self) -> &AtomicU32 {
+        &self.shared().shared_count
     }
 
     /// Every rank calls this, one with the id, and all get it.

@@ -17,7 +17,7 @@ use crate::rank::Rank;
 pub fn repeat(rank: &Rank, name: &str, mut round: impl FnMut(u32) -> Result<()>) -> Result<()> {
     let until: Option<PathBuf> = setting("SIM_UNTIL")?;
     let most = setting("SIM_ITERS")?.unwrap_or(if until.is_some() { u32::MAX } else { 100 });
-    let last = rank.rendezvous.last_round();
+    let last = rank.rendezvous.shared_count();
     last.store(most, Ordering::Release);
     rank.rendezvous.barrier();
     let (mut done, mut longest) = (0, Duration::ZERO);

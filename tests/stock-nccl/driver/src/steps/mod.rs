@@ -9,6 +9,7 @@ use crate::rank::Rank;
 
 mod data;
 mod drill;
+mod gin;
 mod net;
 mod rma;
 
@@ -36,6 +37,14 @@ const STEPS: &[(&str, Step)] = &[
     ("allgather", rma::all_gather),
     ("alltoall", rma::all_to_all),
     ("unwindow", rma::close_windows),
+    ("gin", gin::operations::all),
+    ("gin-beside-rma", gin::operations::beside_rma),
+    ("gin-barriers", gin::ordering::barriers),
+    ("gin-overtake", gin::ordering::overtake),
+    ("gin-loop", gin::faults::stream),
+    ("gin-bad", gin::faults::bad_operation),
+    ("gin-many", gin::scale::many_contexts),
+    ("gin-rate", gin::scale::rate),
     ("capture", |_| library::simBeginCapture()),
     ("end-capture", |_| library::simEndCapture().context("a plugin invalidated the capture")),
     ("block-calls", |_| library::simBlock(true, false)),

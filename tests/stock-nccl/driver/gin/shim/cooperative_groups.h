@@ -1,0 +1,1 @@
+// NCCL's headers include this, and use nothing of it that device.cc reaches.

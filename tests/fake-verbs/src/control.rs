@@ -40,6 +40,8 @@ pub(crate) enum Command {
     Rate(Option<u64>),
     Fail { call: Call, errno: i32, times: u32 },
     FailCompletion { status: u32, after: u64 },
+    LoseWrites(u64),
+    RepeatNextAdd,
     DeviceFatal,
     QueuePairFatal(u32),
 }
@@ -162,6 +164,17 @@ impl Control {
     /// `IBV_WC_*` status. The rest of its queue pair's work is flushed.
     pub fn fail_completion(&self, place: &str, status: u32, after: u64) {
         self.ask(place, Command::FailCompletion { status, after })
+    }
+
+    /// From now on a place acknowledges each write of `length` bytes, and stores none. No NIC may do that: it is
+    /// for showing that a check can fail.
+    pub fn lose_writes(&self, place: &str, length: u64) {
+        self.ask(place, Command::LoseWrites(length))
+    }
+
+    /// Likewise, each device of a place applies its next atomic add twice.
+    pub fn repeat_next_add(&self, place: &str) {
+        self.ask(place, Command::RepeatNextAdd)
     }
 
     /// Ends devices for good. The event is the only sign: nothing is flushed until the caller asks.

@@ -102,6 +102,12 @@ impl World {
             Command::FailCompletion { status, after } => {
                 place.ports.into_iter().for_each(|port| self.ports[port].doom = Some((status, after)));
             }
+            Command::LoseWrites(length) => {
+                place.nics.into_iter().for_each(|nic| self.nics[nic].loses_writes = Some(length));
+            }
+            Command::RepeatNextAdd => {
+                place.nics.into_iter().for_each(|nic| self.nics[nic].repeats_next_add = true)
+            }
             Command::DeviceFatal => {
                 for nic in place.nics {
                     self.nics[nic].dead = true;

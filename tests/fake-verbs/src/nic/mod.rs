@@ -72,6 +72,9 @@ struct Nic {
     failures: Vec<(Call, i32, u32)>,
     unflushed: Vec<visibility::Unflushed>,
     half_done: Option<visibility::HalfDone>,
+    /// The length of the writes that it acknowledges and does not store.
+    loses_writes: Option<u64>,
+    repeats_next_add: bool,
 }
 
 struct PortState {
@@ -133,6 +136,8 @@ impl World {
                 failures: Vec::new(),
                 unflushed: Vec::new(),
                 half_done: None,
+                loses_writes: None,
+                repeats_next_add: false,
             });
         }
         self.hosts.push((host.clone(), tree));

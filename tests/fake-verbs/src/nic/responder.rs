@@ -90,8 +90,8 @@ impl World {
     }
 
     fn execute(&mut self, id: Id, piece: &Piece, payload: &[u8]) -> Result<Vec<u8>, Objection> {
-        let Pair { responder, record, .. } = self.pair(id);
-        let Operation { verb, immediate, .. } = piece.operation;
+        let &mut Pair { ref responder, ref mut record, nic, .. } = self.pair(id);
+        let Operation { verb, immediate, length, .. } = piece.operation;
         let mismatch = if piece.mtu != record.mtu {
             Some(format!("its MTU is {}, and its peer's {}", record.mtu, piece.mtu))
         } else if piece.first_psn != responder.first_psn {
@@ -113,10 +113,14 @@ impl World {
             return Err(Some(Answer::NotReady(rnr_pause(responder.rnr_timer))));
         }
         match verb {
+            Verb::Write if self.nics[nic].loses_writes == Some(length) => {}
             Verb::Write => self.write(id, piece, payload)?,
             Verb::Send => self.receive(id, piece, payload)?,
             Verb::Read => return self.read(id, piece),
-            Verb::Add(addend) => return self.atomic(id, piece, |old| old.wrapping_add(addend)),
+            Verb::Add(addend) => {
+                let addend = addend << u8::from(std::mem::take(&mut self.nics[nic].repeats_next_add));
+                return self.atomic(id, piece, |old| old.wrapping_add(addend));
+            }
             Verb::Swap { expected, new } => {
                 return self.atomic(id, piece, |old| if old == expected { new } else { old });
             }

@@ -62,6 +62,19 @@ impl Double {
         block(calls, copies);
     }
 
+    /// Makes the `number`th allocation from now fail, counted from 1, or with 0 none. Memory, pinned ranges,
+    /// mappings, handles, streams, events and counts of a context are all allocations.
+    pub fn fail_allocation(self, number: usize) {
+        // SAFETY: this is the double's signature.
+        let fail = unsafe { self.control::<extern "C" fn(usize)>("simFailAllocation") };
+        fail(number);
+    }
+
+    /// How many allocations have not been given back.
+    pub fn live(self) -> usize {
+        self.count("allocations") - self.count("releases")
+    }
+
     /// As [`nccl::Outcome::cuda_counts`].
     pub fn count(self, name: &str) -> usize {
         // SAFETY: this is the double's signature.

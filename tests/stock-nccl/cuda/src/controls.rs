@@ -29,6 +29,12 @@ pub extern "C" fn simBlock(calls: bool, copies: bool) -> c_int {
     0
 }
 
+/// Makes the `number`th of the plugins' allocations from now fail, counted from 1, or with 0 none.
+#[unsafe(no_mangle)]
+pub extern "C" fn simFailAllocation(number: usize) {
+    rules::FAILING_ALLOCATION.store(number, SeqCst);
+}
+
 /// One of the counts that [`crate::simReport`] prints.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn simCount(name: *const c_char) -> usize {

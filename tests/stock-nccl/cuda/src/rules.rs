@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
 
 use crate::api::{Error, Result};
 use crate::{context, counts, gpus, wait_until};
@@ -21,6 +21,11 @@ const UNSAFE_IN_CAPTURE: &str = "cuMemAlloc cuMemFree cuMemHostAlloc cuMemHostRe
     cuEventSynchronize";
 /// Likewise, of calls that wait for all of the device's work before they free anything.
 const SYNCHRONIZING_FREES: &str = "cuMemFree cuMemHostUnregister";
+/// Likewise, of calls that make something for one of the next to give back.
+const ALLOCATIONS: &str = "cuMemAlloc cuMemHostAlloc cuMemHostRegister cuStreamCreate cuEventCreate cuMemCreate \
+    cuMemImport cuMemRetain cuMemAddressReserve cuMemMap cuDevicePrimaryCtxRetain";
+const RELEASES: &str = "cuMemFree cuMemHostUnregister cuStreamDestroy cuEventDestroy cuMemRelease \
+    cuMemAddressFree cuMemUnmap cuDevicePrimaryCtxRelease";
 
 const GLOBAL_MODE: c_int = 0;
 const NO_CAPTURE: u8 = 0;
@@ -28,6 +33,8 @@ const CAPTURING: u8 = 1;
 const INVALIDATED: u8 = 2;
 
 static CAPTURE: AtomicU8 = AtomicU8::new(NO_CAPTURE);
+/// Counts down to the allocation that is to fail. At 0 none is.
+pub static FAILING_ALLOCATION: AtomicUsize = AtomicUsize::new(0);
 pub static CALLS_BLOCKED: AtomicBool = AtomicBool::new(false);
 pub static COPIES_BLOCKED: AtomicBool = AtomicBool::new(false);
 
@@ -45,6 +52,8 @@ pub struct Rules {
     needs_context: bool,
     unsafe_in_capture: bool,
     synchronizing_free: bool,
+    allocates: bool,
+    releases: bool,
     made_to_fail: bool,
 }
 
@@ -60,6 +69,8 @@ impl Rules {
             needs_context: !among(BEFORE_INIT) && !among(WITHOUT_CONTEXT),
             unsafe_in_capture: among(UNSAFE_IN_CAPTURE),
             synchronizing_free: among(SYNCHRONIZING_FREES),
+            allocates: among(ALLOCATIONS),
+            releases: among(RELEASES),
             made_to_fail: among(&std::env::var("SIM_FAIL").unwrap_or_default()),
         }
     }
@@ -73,6 +84,9 @@ impl Rules {
         PLUGIN_CALL.set(Some(self.name));
         let result = self.admit().and_then(|()| call());
         PLUGIN_CALL.set(None);
+        if result.is_ok() && (self.allocates || self.releases) {
+            counts::add(if self.allocates { "allocations" } else { "releases" }, 1);
+        }
         result
     }
 
@@ -95,6 +109,11 @@ impl Rules {
         if self.synchronizing_free {
             counts::add("synchronizing_frees", 1);
             require(gpus::setting("SIM_FORBID_SYNC", 0) < 2, Error::NotPermitted, "it waits for the device")?;
+        }
+        if self.allocates
+            && FAILING_ALLOCATION.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) == Ok(1)
+        {
+            return Err(Error::OutOfMemory);
         }
         if self.made_to_fail { Err(Error::NotSupported) } else { Ok(()) }
     }

@@ -225,3 +225,18 @@ fn an_import_works_only_once_it_is_mapped_and_opened_to_the_device() {
         assert_eq!(endings.map(|name| call(name, &[base, GRANULE])), [INVALID_VALUE, 0, 0]);
     });
 }
+
+#[test]
+fn any_one_allocation_can_fail_and_those_that_live_are_counted() {
+    in_child(&[], |(), _| {
+        let stream = new_stream();
+        double().fail_allocation(2);
+        let made = [(); 3].map(|()| make("cuMemHostAlloc", &[8]));
+        assert_eq!((made.map(|it| it.is_ok()), double().live()), ([true, false, true], 4));
+        assert_eq!(
+            (call("cuMemFreeHost", &[made[0].unwrap()]), call("cuStreamDestroy_v2", &[stream])),
+            (0, 0)
+        );
+        assert_eq!(double().live(), 2);
+    });
+}

@@ -64,6 +64,8 @@ pub struct Endpoint {
     pub flow_label: u32,
     /// How many receives it has posted.
     pub receives: u32,
+    /// How many reads it can answer at once.
+    pub reads: u8,
     pub ece: Option<Ece>,
     /// The block that the other end writes offers, credits and probes to.
     pub mailbox: u64,

@@ -8,12 +8,13 @@ mod control;
 mod courier;
 pub mod link;
 pub mod net;
+pub mod rma;
 mod schedule;
 pub mod stream;
 mod wire;
 
 pub use control::{Cause, Control, Ece, Endpoint, Frame};
-pub use wire::{Activity, Chore, Event, Note, Wire};
+pub use wire::{Activity, Chore, Event, Note, Outlet, Wire};
 
 /// A time or a span, in nanoseconds.
 pub type Nanos = u64;

@@ -45,6 +45,15 @@ pub trait Wire {
     fn note(&mut self, note: Note);
 }
 
+/// The wire of the end that sends data.
+pub trait Outlet: Wire {
+    /// Whether the strand can take another piece or batch.
+    fn has_room(&mut self, strand: StrandId) -> bool;
+
+    /// Hands the queued work to the NIC.
+    fn ring(&mut self, strand: StrandId);
+}
+
 /// Slow work on a strand.
 #[derive(Clone, Copy, Debug)]
 pub enum Chore {
@@ -63,7 +72,7 @@ pub enum Chore {
 pub enum Event {
     /// All work up to this position was acknowledged.
     Acked(u64),
-    /// A piece of a message is in place.
+    /// A piece of a message is in place; or a manifest is, behind puts of the piece's length.
     Arrived(Piece),
     /// A piece has come by a strand that cannot place it unaided. [`place`](crate::net::ReceiveWire::place)
     /// answers.

@@ -103,7 +103,7 @@ pub(crate) trait Traffic<W> {
     fn acked(&mut self, _link: &mut Link, _strand: StrandId, _position: u64, _wire: &mut W) {}
 
     /// Gives the piece's length.
-    fn arrived(&mut self, _strand: StrandId, _piece: Piece) -> Result<u32, Failure> {
+    fn arrived(&mut self, _strand: StrandId, _piece: Piece, _wire: &mut W) -> Result<u32, Failure> {
         Err(Failure::Protocol("data arrived at the sending end"))
     }
 
@@ -354,7 +354,7 @@ impl Link {
         while let Some(event) = wire.poll(id) {
             match event {
                 Event::Acked(position) => traffic.acked(self, id, position, wire),
-                Event::Arrived(piece) => match traffic.arrived(id, piece) {
+                Event::Arrived(piece) => match traffic.arrived(id, piece, wire) {
                     Ok(len) => {
                         let strand = self.strand(id);
                         strand.arrivals += 1;

@@ -63,7 +63,8 @@ impl Link {
         self.urgent = !self.open
             || self.live.is_empty()
             || self.strands.iter().any(|strand| match strand.state {
-                State::Live => strand.suspect || strand.role == Role::Socket,
+                // A socket that stands in must hand back as soon as it can.
+                State::Live => strand.suspect || (strand.role == Role::Socket && self.strands.len() > 1),
                 State::Draining(_) | State::Fenced => strand.was_ready,
                 _ => false,
             });

@@ -16,7 +16,7 @@ pub use receiver::Receiver;
 pub use sender::Sender;
 
 use crate::schedule::pace::{LARGEST_PIECE, SMALLEST_PIECE};
-use crate::{StrandId, Wire};
+use crate::{Outlet, StrandId, Wire};
 
 /// Groups in flight on one link.
 pub const GROUPS: usize = 32;
@@ -73,18 +73,13 @@ pub struct Write<'a> {
     pub target: &'a Offer,
 }
 
-pub trait SendWire: Wire {
+pub trait SendWire: Outlet {
     /// Reads into `into`, and tells whether this strand has brought the whole group. An offer's `index` is not set,
     /// nor are keys that the receiver does not have.
     fn read_offers(&mut self, strand: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool;
 
-    fn has_room(&mut self, strand: StrandId) -> bool;
-
     /// Queues a write on a strand that has room, and gives its position.
     fn write(&mut self, strand: StrandId, write: Write<'_>) -> u64;
-
-    /// Hands the queued writes to the NIC.
-    fn ring(&mut self, strand: StrandId);
 }
 
 pub trait ReceiveWire: Wire {

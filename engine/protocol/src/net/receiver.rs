@@ -192,7 +192,7 @@ impl<W: ReceiveWire> Traffic<W> for Inbox {
     }
 
     #[inline]
-    fn arrived(&mut self, strand: StrandId, piece: Piece) -> Result<u32, Failure> {
+    fn arrived(&mut self, strand: StrandId, piece: Piece, _: &mut W) -> Result<u32, Failure> {
         let id = usize::from(piece.buffer);
         let (group, index) = (&mut self.groups[id / GROUP_SIZE], id % GROUP_SIZE);
         let fill = &mut group.fills[index];

@@ -5,9 +5,10 @@ mod share;
 mod spread;
 
 use crate::link::{Link, Role};
-use crate::net::SendWire;
-use crate::{Note, StrandId, Wire};
+
+use crate::{Note, Outlet, StrandId, Wire};
 use pace::{Pace, WORTH_TIMING};
+pub(crate) use share::cut;
 use spread::{Spread, Step};
 
 pub(crate) struct Scheduler {
@@ -97,11 +98,11 @@ impl Scheduler {
 
     /// A strand for the next of `backlog` waiting bytes, and how many of these `len` it takes.
     #[inline]
-    pub fn pick(&mut self, len: u32, backlog: u64, wire: &mut impl SendWire) -> Option<(StrandId, u32)> {
+    pub fn pick(&mut self, len: u32, backlog: u64, wire: &mut impl Outlet) -> Option<(StrandId, u32)> {
         if let [only] = self.carriers[..] {
             let pace = &self.paces[usize::from(only)];
             let has_room = (pace.queued < pace.window || len < WORTH_TIMING) && wire.has_room(only);
-            return has_room.then(|| (only, share::cut(len, pace.piece)));
+            return has_room.then(|| (only, cut(len, pace.piece)));
         }
         share::pick(&self.carriers, &mut self.paces, len, backlog, wire)
     }

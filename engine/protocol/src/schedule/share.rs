@@ -1,8 +1,7 @@
 //! Which strand takes the next piece, and how much it takes.
 
 use super::pace::{GRAIN, Pace, SMALLEST_PIECE, WORTH_TIMING};
-use crate::StrandId;
-use crate::net::SendWire;
+use crate::{Outlet, StrandId};
 
 /// A strand left out for this many of its own piece times gets a piece anyway, in case it has sped up.
 const EXPLORE_AFTER: f32 = 16.0;
@@ -18,7 +17,7 @@ pub(crate) fn pick(
     paces: &mut [Pace],
     len: u32,
     backlog: u64,
-    wire: &mut impl SendWire,
+    wire: &mut impl Outlet,
 ) -> Option<(StrandId, u32)> {
     let each = || carriers.iter().map(|&strand| (strand, &paces[usize::from(strand)]));
     let (queued, rate) = each().fold((0, 0.0), |sum, (_, pace)| (sum.0 + pace.queued, sum.1 + pace.rate));

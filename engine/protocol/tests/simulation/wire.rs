@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use braid_protocol::link::Role;
 use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, Piece, ReceiveWire, SendWire, Write, slot_of};
-use braid_protocol::{Activity, Cause, Chore, Endpoint, Event, Frame, Nanos, Note, StrandId, Wire};
+use braid_protocol::{Activity, Cause, Chore, Endpoint, Event, Frame, Nanos, Note, Outlet, StrandId, Wire};
 
 use crate::memory::Bytes;
 use crate::network::{Network, QueuePair, Side, Work, key_of};
@@ -273,6 +273,24 @@ impl Wire for SimulatedWire {
     }
 }
 
+impl Outlet for SimulatedWire {
+    fn has_room(&mut self, id: StrandId) -> bool {
+        let activity = self.activity(id);
+        activity.posted - activity.acked + 4 < self.manner.queue_depth
+    }
+
+    fn ring(&mut self, id: StrandId) {
+        let Some(pair) = self.slots[usize::from(id)].pair else { return };
+        let mut network = self.network.borrow_mut();
+        let pair = &mut network.pairs[pair];
+        if let Some(last) = pair.queue.back_mut().filter(|_| pair.rung < pair.activity.posted) {
+            (last.1, pair.activity.signalled) = (true, pair.activity.posted);
+        }
+        drop(network);
+        self.doorbell(id);
+    }
+}
+
 impl SendWire for SimulatedWire {
     fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
         let (network, Some(pair)) = (self.network.borrow(), self.slots[usize::from(id)].pair) else {
@@ -284,11 +302,6 @@ impl SendWire for SimulatedWire {
             into[..offers.len()].copy_from_slice(offers);
         }
         is_there
-    }
-
-    fn has_room(&mut self, id: StrandId) -> bool {
-        let activity = self.activity(id);
-        activity.posted - activity.acked + 4 < self.manner.queue_depth
     }
 
     fn write(&mut self, id: StrandId, Write { piece, offset, source, target }: Write<'_>) -> u64 {
@@ -307,17 +320,6 @@ impl SendWire for SimulatedWire {
         let key = target.keys[self.paths[usize::from(id)].key_place()];
         let work = Work::Piece { piece, source, target: target.address + u64::from(offset), key };
         self.post(id, work, piece.len >= 16 << 10, 0).unwrap()
-    }
-
-    fn ring(&mut self, id: StrandId) {
-        let Some(pair) = self.slots[usize::from(id)].pair else { return };
-        let mut network = self.network.borrow_mut();
-        let pair = &mut network.pairs[pair];
-        if let Some(last) = pair.queue.back_mut().filter(|_| pair.rung < pair.activity.posted) {
-            (last.1, pair.activity.signalled) = (true, pair.activity.posted);
-        }
-        drop(network);
-        self.doorbell(id);
     }
 }
 

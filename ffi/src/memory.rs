@@ -1,5 +1,6 @@
 //! Memory that something other than Rust code reads or writes.
 
+use std::os::fd::AsRawFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,6 +10,13 @@ use crate::{CallError, Result};
 
 pub fn page_size() -> usize {
     rustix::param::page_size()
+}
+
+/// Whether the CPU can read this byte. The kernel tries it, so a wrong guess is no crash.
+pub fn is_readable(address: usize) -> std::io::Result<bool> {
+    let (_reader, writer) = std::io::pipe()?;
+    // SAFETY: the kernel checks the address.
+    Ok(unsafe { libc::write(writer.as_raw_fd(), std::ptr::with_exposed_provenance(address), 1) } == 1)
 }
 
 /// Whole zeroed pages. Fork protection hides registered pages from a child, so they must hold nothing else.

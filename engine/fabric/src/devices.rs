@@ -1,13 +1,14 @@
 //! The choice between RDMA and TCP, and the devices that NCCL sees.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use braid_ffi::net::InterfaceAddress;
 use braid_protocol::net::GROUP_SIZE;
 use nccl_plugin_api::Result;
 use nccl_plugin_api::net::Properties;
 
-use crate::rdma::Inventory;
+use crate::rdma::{Inventory, Port};
 use crate::settings::{Settings, Transport};
 use crate::{interfaces, joined, sysfs, system_error};
 
@@ -57,6 +58,10 @@ impl Devices {
 
     pub fn rdma(&self) -> Option<&Inventory> {
         self.rdma.as_ref()
+    }
+
+    pub fn ports(&self) -> &[Arc<Port>] {
+        self.rdma.as_ref().map_or(&[], |rdma| &rdma.ports)
     }
 
     /// The interface that a device's connections are set up on.

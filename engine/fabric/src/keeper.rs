@@ -65,7 +65,7 @@ impl Keeper {
         let id = running.next_id;
         running.next_id += 1;
         running.round.links.lock().insert(id, link);
-        let events = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        let events = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         if let Err(errno) = epoll::add(&running.round.epoll, socket, EventData::new_u64(id), events) {
             drop(guard);
             self.withdraw(id, socket);
@@ -112,7 +112,7 @@ impl Running {
 
 impl Round {
     fn walk(&self, shared: &Shared) {
-        let Some(rdma) = shared.devices.rdma() else { return };
+        let rdma = shared.devices.rdma();
         let mut events = [MaybeUninit::uninit(); 64];
         let mut links = Vec::new();
         let (mut next_tick, mut next_bond_check) = (Instant::now() + AT_LEISURE, Instant::now());
@@ -124,7 +124,7 @@ impl Round {
                 match id {
                     STOP => return,
                     DEVICE_EVENT => {
-                        for news in rdma.take_news(&shared.settings) {
+                        for news in rdma.iter().flat_map(|rdma| rdma.take_news(&shared.settings)) {
                             self.each(&mut links, |link| link.hear(news));
                         }
                     }
@@ -138,7 +138,7 @@ impl Round {
             }
             let now = Instant::now();
             if now >= next_bond_check {
-                rdma.check_bonds();
+                rdma.inspect(|rdma| rdma.check_bonds());
                 next_bond_check = now + BOND_CHECK;
             }
             if now >= next_tick {

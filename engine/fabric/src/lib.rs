@@ -1,15 +1,18 @@
 //! Braid's I/O: settings, devices, set-up, memory, strands and threads.
 //!
 //! It carries out what `braid-protocol` decides. An RDMA device's connection is a [`link`]; where there is no
-//! RDMA, a connection is a plain TCP [`stream`].
+//! RDMA, a connection is a plain TCP [`stream`]. One-sided operations, in [`rma`], run on links in either case.
 
+mod copier;
 mod devices;
+mod ferry;
 mod host;
 mod interfaces;
 mod keeper;
 pub mod link;
 mod names;
 mod rdma;
+pub mod rma;
 mod setup;
 pub mod stream;
 mod sysfs;
@@ -45,6 +48,7 @@ struct Shared {
     /// The most flows that NCCL has said to expect at once.
     crowd: AtomicU32,
     senders_made: AtomicU8,
+    overlaps: rma::Overlaps,
     /// Limit the lines about strangers, and those about paths.
     stranger_lines: Throttle,
     path_lines: Throttle,
@@ -64,9 +68,14 @@ impl Fabric {
             workers: Default::default(),
             crowd: AtomicU32::new(0),
             senders_made: AtomicU8::new(0),
+            overlaps: Default::default(),
             stranger_lines: Throttle::new(2),
             path_lines: Throttle::new(32),
         })))
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
     }
 
     pub fn devices(&self) -> usize {
@@ -115,6 +124,10 @@ fn random<const N: usize>() -> std::io::Result<[u8; N]> {
         rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
     })?;
     Ok(bytes)
+}
+
+fn pointer(address: u64) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(usize::try_from(address).unwrap_or(0))
 }
 
 /// Items with a separator between them.

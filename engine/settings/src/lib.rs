@@ -55,6 +55,7 @@ settings! { Settings:
     service_level: Option<u8> = "NCCL_IB_SL", "", 0..=15 => "The service level; else the communicator's class, else 0. The sender chooses for both ends.";
     traffic_class: Option<u8> = "NCCL_IB_TC", "" => "The RoCE traffic class, chosen likewise.";
     offer_traffic_class: Option<u8> = "NCCL_IB_FIFO_TC", "" => "The class of what the receiver sends: offers, credits and acknowledgements.";
+    one_sided_traffic_class: Option<u8> = "NCCL_GIN_IB_TC", "" => "The class of RMA and GIN traffic, in place of `NCCL_IB_TC`.";
     strands_per_port: u8 = "NCCL_IB_QPS_PER_CONNECTION", "1", 1..=128 => "Queue pairs for each port, 128 in all at most. A bond gets at least one for each member.";
     adaptive_routing: Option<bool> = "NCCL_IB_ADAPTIVE_ROUTING", "" => "1 lets data be routed adaptively. Unset, it is on for InfiniBand only.";
     adaptive_threshold: u32 = "NCCL_IB_AR_THRESHOLD", "8192" => "Under adaptive routing, data longer than this travels apart from its completion.";

@@ -93,19 +93,27 @@ impl Copier {
     /// # Safety
     /// Each range is device memory, or host memory that the caller may so read or write.
     pub unsafe fn copy_in_turn(&self, copies: &[Stretch]) -> Result<(), CudaError> {
-        self.run(|| {
-            copies.iter().try_for_each(|it| {
-                // SAFETY: the caller's promise.
-                unsafe { call!(self.calls, cuMemcpyAsync(it.to, it.from, it.len, self.stream)) }
-            })
-        })
+        // SAFETY: the caller's promise.
+        self.run(|| unsafe { self.start_each(copies) })
     }
 
-    /// Makes the copies in any order, in one batch where the driver can.
+    /// Makes the batches one after another, and the copies of each in any order.
     ///
     /// # Safety
     /// As for [`Copier::copy_in_turn`].
-    pub unsafe fn copy_together(&self, copies: &[Stretch]) -> Result<(), CudaError> {
+    pub unsafe fn copy_together(&self, batches: &[&[Stretch]]) -> Result<(), CudaError> {
+        // SAFETY: the caller's promise.
+        self.run(|| batches.iter().try_for_each(|copies| unsafe { self.start_batch(copies) }))
+    }
+
+    unsafe fn start_each(&self, copies: &[Stretch]) -> Result<(), CudaError> {
+        // SAFETY: the caller's promise.
+        copies.iter().try_for_each(|it| unsafe {
+            call!(self.calls, cuMemcpyAsync(it.to, it.from, it.len, self.stream))
+        })
+    }
+
+    unsafe fn start_batch(&self, copies: &[Stretch]) -> Result<(), CudaError> {
         let (to, from): (Vec<_>, Vec<_>) = copies.iter().map(|it| (it.to, it.from)).unzip();
         let lens: Vec<_> = copies.iter().map(|it| it.len).collect();
         let (to, from, lens, count) = (to.as_ptr(), from.as_ptr(), lens.as_ptr(), copies.len());
@@ -114,19 +122,19 @@ impl Copier {
             location_hints: [0; 4],
             flags: PREFER_COPY_ENGINES,
         };
-        let run = |start: &dyn Fn() -> c_int| self.run(|| check("cuMemcpyBatchAsync", start()));
         // SAFETY: the three arrays have `count` entries, one set of attributes applies from the first copy on, and
         // the ranges are the caller's promise.
-        unsafe {
+        check("cuMemcpyBatchAsync", unsafe {
             match self.batch {
-                _ if count == 0 => Ok(()),
-                Batch::Absent => self.copy_in_turn(copies),
-                Batch::Cuda12(batch) => {
-                    run(&|| batch(to, from, lens, count, &for_all, &0, 1, &mut 0, self.stream))
+                Batch::Cuda12(batch) if count > 0 => {
+                    batch(to, from, lens, count, &for_all, &0, 1, &mut 0, self.stream)
                 }
-                Batch::Cuda13(batch) => run(&|| batch(to, from, lens, count, &for_all, &0, 1, self.stream)),
+                Batch::Cuda13(batch) if count > 0 => {
+                    batch(to, from, lens, count, &for_all, &0, 1, self.stream)
+                }
+                _ => return self.start_each(copies),
             }
-        }
+        })
     }
 
     fn run(&self, start: impl FnOnce() -> Result<(), CudaError>) -> Result<(), CudaError> {

@@ -51,32 +51,38 @@ pub enum Operation {
     Send,
 }
 
-const CHAIN: usize = 16;
-
 /// Work requests that will share a doorbell.
 pub struct SendChain {
-    requests: [ibv_send_wr; CHAIN],
-    parts: [ibv_sge; CHAIN],
+    /// Linked ahead, in order.
+    requests: Vec<Request>,
     len: usize,
-    /// Where the requests were when they were linked.
-    linked_at: usize,
     inline_bytes: u32,
 }
 
-// SAFETY: its pointers lead into itself, and are set anew if it has moved.
+#[derive(Clone, Copy, Default)]
+struct Request {
+    head: ibv_send_wr,
+    part: ibv_sge,
+}
+
+// SAFETY: its pointers lead into its own vector.
 unsafe impl Send for SendChain {}
 
 impl SendChain {
-    pub fn new(inline_bytes: u32) -> Self {
-        Self {
-            requests: [Default::default(); CHAIN],
-            parts: [Default::default(); CHAIN],
-            len: 0,
-            linked_at: 0,
-            inline_bytes,
+    pub fn new(room: usize, inline_bytes: u32) -> Self {
+        let mut requests = vec![Request::default(); room];
+        let first = requests.as_mut_ptr();
+        for index in 0..room {
+            // SAFETY: the vector has these indices, and is never resized.
+            unsafe {
+                let request = first.add(index);
+                (*request).head.sg_list = &raw mut (*request).part;
+                (*request).head.next =
+                    if index + 1 == room { null_mut() } else { &raw mut (*request.add(1)).head };
+            }
         }
+        Self { requests, len: 0, inline_bytes }
     }
-
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -84,7 +90,7 @@ impl SendChain {
 
     #[inline]
     pub fn room(&self) -> usize {
-        CHAIN - self.len
+        self.requests.len() - self.len
     }
 
     pub fn clear(&mut self) {
@@ -94,7 +100,7 @@ impl SendChain {
     /// Adds an unsignalled request to a chain that has room.
     #[inline(always)]
     pub fn push(&mut self, id: u64, operation: Operation, local: Local) {
-        let (part, request) = (&mut self.parts[self.len], &mut self.requests[self.len]);
+        let Request { head: request, part } = &mut self.requests[self.len];
         *part = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
         self.len += 1;
         let (opcode, remote) = match operation {
@@ -120,41 +126,20 @@ impl SendChain {
     /// Asks for a completion of the last request.
     #[inline]
     pub fn signal_last(&mut self) {
-        self.requests[self.len - 1].send_flags |= IBV_SEND_SIGNALED;
+        self.requests[self.len - 1].head.send_flags |= IBV_SEND_SIGNALED;
     }
 
     /// Posts a chain that is not empty, and empties it.
     #[inline(always)]
     pub fn post(&mut self, pair: &QueuePair) -> Result<()> {
         let len = std::mem::take(&mut self.len);
-        assert!((1..=CHAIN).contains(&len));
-        let (requests, parts) = (self.requests.as_mut_ptr(), self.parts.as_mut_ptr());
-        if self.linked_at != requests.addr() {
-            self.linked_at = requests.addr();
-            // SAFETY: both are whole arrays.
-            unsafe { link(requests, parts) };
-        }
+        let next = std::mem::take(&mut self.requests[len - 1].head.next);
+        let first = self.requests.as_mut_ptr();
         // SAFETY: the first `len` requests are filled in, and end the list. The CPU reads only memory that
         // is `readable`; the NIC checks the rest against its keys.
-        check("ibv_post_send", unsafe {
-            let next = std::mem::take(&mut (*requests.add(len - 1)).next);
-            let result = (pair.post_send)(pair.raw.as_ptr(), requests, &mut null_mut());
-            (*requests.add(len - 1)).next = next;
-            result
-        })
-    }
-}
-
-/// # Safety
-/// Each points at an array of a chain's length.
-#[cold]
-unsafe fn link(requests: *mut ibv_send_wr, parts: *mut ibv_sge) {
-    for index in 0..CHAIN {
-        // SAFETY: the caller's promise. The last link points just past the end, and is never followed.
-        unsafe {
-            ((*requests.add(index)).sg_list, (*requests.add(index)).next) =
-                (parts.add(index), requests.add(index + 1))
-        };
+        let result = unsafe { (pair.post_send)(pair.raw.as_ptr(), &raw mut (*first).head, &mut null_mut()) };
+        self.requests[len - 1].head.next = next;
+        check("ibv_post_send", result)
     }
 }
 

@@ -2,16 +2,13 @@
 
 use std::time::Instant;
 
-use braid_protocol::net::Buffer;
 use braid_protocol::{Endpoint, Event, StrandId};
-use nccl_plugin_api::ErrorKind;
 
-use super::ferry::{Cargo, Trip};
-use super::joint::Joint;
-use crate::rdma::{Loopback, Strand, StrandSpec};
+use super::{Joint, Load};
+use crate::rdma::{Strand, StrandSpec};
 use crate::setup::{Message, Path};
 
-pub(super) enum Job {
+pub(crate) enum Job<Errand> {
     /// Make our end of a strand, and connect it if the peer's is known.
     Build {
         id: StrandId,
@@ -26,17 +23,10 @@ pub(super) enum Job {
     },
     Adopt(StrandId),
     Discard(Box<Strand>),
-    /// Move a piece of the socket's strand.
-    Ferry(Trip),
-    /// Make a flush's read, since the port in this key's place has no working loopback.
-    Flush {
-        number: u64,
-        place: usize,
-        buffer: Buffer,
-    },
+    Errand(Errand),
 }
 
-impl Job {
+impl<Errand> Job<Errand> {
     pub fn is_due(&self) -> bool {
         !matches!(self, Self::Connect { not_before: Some(time), .. } if Instant::now() < *time)
     }
@@ -44,7 +34,7 @@ impl Job {
     /// 0 if it moves or readies data, 1 if it tries a standby, and 2 if it only mends a member or tidies up.
     pub fn rank(&self, paths: &[Path]) -> usize {
         match self {
-            Self::Adopt(_) | Self::Ferry(_) | Self::Flush { .. } => 0,
+            Self::Adopt(_) | Self::Errand(_) => 0,
             Self::Build { id, .. } | Self::Connect { id, .. } => {
                 1 + usize::from(paths[usize::from(*id)].role.is_member())
             }
@@ -53,8 +43,8 @@ impl Job {
     }
 }
 
-impl Joint {
-    pub(super) fn run(&self, job: Job) {
+impl<L: Load> Joint<L> {
+    pub(super) fn run(&self, job: Job<L::Errand>) {
         let about = &self.about;
         match job {
             Job::Build { id, peer } => {
@@ -66,55 +56,14 @@ impl Joint {
                 }
             }
             Job::Connect { id, strand, peer, retries, .. } => self.connect(id, strand, peer, retries),
-            Job::Adopt(id) => match self.adopt(about.plan.paths[usize::from(id)].port(about.end)) {
+            Job::Adopt(id) => match L::adopt(self, about.plan.paths[usize::from(id)].port(about.end)) {
                 Ok(()) => {
                     _ = self.with_end(|end| end.wires.slots[usize::from(id)].notice = Some(Event::Done))
                 }
                 Err(why) => self.refuse(id, &why),
             },
             Job::Discard(strand) => drop(strand),
-            Job::Ferry(trip) => {
-                // Deregistering ends the link and then takes this lock, so a trip never outlives its memory.
-                let mut registry = self.registry.lock();
-                if self.with_end(|end| end.core.link().failure().is_none()) == Some(true) {
-                    let outcome = registry.ferry(trip, None, about);
-                    self.with_end(|end| end.wires.ferry_is_back(outcome));
-                }
-            }
-            Job::Flush { number, place, buffer } => {
-                let mut registry = self.registry.lock();
-                let port = registry.port_at(place, about);
-                let trip = Trip { region: buffer.region, address: buffer.address, cargo: Cargo::Fetch(1) };
-                let outcome = registry.ferry(trip, port, about);
-                let needs_loopback = self.with_end(|end| {
-                    if let Err(why) = outcome {
-                        end.break_down(ErrorKind::System, format!("a flush failed: {why}"));
-                    } else {
-                        end.flusher.detour_is_over(number);
-                    }
-                    !end.flusher.has_loopback(place)
-                });
-                // A port that is down has been told of already, and gets its loopback from a flush after its return.
-                let is_up = |port: usize| about.ports()[port].address(&about.shared.settings).is_ok();
-                if let Some(port) = port.filter(|&port| needs_loopback == Some(true) && is_up(port)) {
-                    self.give_loopback(place, port);
-                }
-            }
-        }
-    }
-
-    /// If this fails, the first flush goes by the ferry and tries again.
-    pub fn give_loopback(&self, place: usize, port: usize) {
-        let about = &self.about;
-        match Loopback::new(&about.ports()[port], 1, about.plan.class, &about.shared.settings) {
-            Ok(loopback) => _ = self.with_end(|end| end.flusher.install(place, loopback, &mut end.wires)),
-            Err(why) => about.shared.path_lines.warn(|| {
-                format!(
-                    "{}: {} cannot flush GPU memory, so flushes take a slower way: {why}",
-                    about.ends,
-                    about.ports()[port]
-                )
-            }),
+            Job::Errand(errand) => L::run(self, errand),
         }
     }
 
@@ -125,6 +74,7 @@ impl Joint {
         let their_width = about.ends.theirs.ports[path.port(about.end.other())].width;
         StrandSpec {
             sends_data: about.ends.sending,
+            shape: L::SHAPE,
             class: about.class(),
             member: (width > 1).then(|| path.lane.wrapping_add(about.turn % width) % width + 1),
             draws_label: width.max(their_width) > 1,
@@ -144,7 +94,7 @@ impl Joint {
             return self.hand_over(id, event, strand);
         };
         // A link that has, or had, a working path leaves retrying to the protocol.
-        let patient = self.with_end(|end| end.core.link().has_never_connected()) == Some(true);
+        let patient = self.with_end(|end| end.link().has_never_connected()) == Some(true);
         if patient
             && retries < settings.modify_retries
             && (settings.modify_retry_all || error.errno() == libc::ETIMEDOUT)
@@ -162,7 +112,7 @@ impl Joint {
 
     fn hand_over(&self, id: StrandId, event: Event, strand: Box<Strand>) {
         self.with_end(|end| {
-            if end.core.link().failure().is_none() {
+            if end.link().failure().is_none() {
                 let slot = &mut end.wires.slots[usize::from(id)];
                 (slot.strand, slot.notice) = (Some(strand), Some(event));
             }

@@ -7,31 +7,29 @@ use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use braid_protocol::Cause;
 use braid_protocol::link::{Config, Failure, Link, Role};
-use braid_protocol::{Cause, net};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use super::flush::Flusher;
-use super::registry::Registry;
-use super::wires::Wires;
-use super::{About, Registrar, report};
+use super::{About, Load, Wires, report};
 use crate::Shared;
 use crate::keeper::{AT_LEISURE, Kept};
 use crate::rdma::PortNews;
 use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
 
-pub(crate) struct Joint {
-    pub(super) about: Arc<About>,
+pub(crate) struct Joint<L: Load> {
+    pub about: Arc<About>,
     /// `None` once it is closed.
-    end: Mutex<Option<End>>,
-    pub(super) registry: Mutex<Registry>,
+    end: Mutex<Option<End<L>>>,
+    pub stores: L::Stores,
 }
 
-pub(super) struct End {
-    pub core: Core,
-    pub wires: Wires,
-    pub flusher: Flusher,
+pub(crate) struct End<L: Load> {
+    pub core: L::Core,
+    pub wires: Wires<L>,
+    /// Whether something failed that the protocol knows nothing of.
+    pub is_broken: bool,
     /// Whether set-up has handed it to NCCL, and so to the keeper and the workers.
     released: bool,
     /// Whether the protocol has heard that the peer ended.
@@ -39,51 +37,24 @@ pub(super) struct End {
     error: Option<Error>,
 }
 
-#[allow(
-    clippy::large_enum_variant,
-    reason = "there is one for each connection, and the data path goes through it"
-)]
-pub(super) enum Core {
-    Sending(net::Sender),
-    Receiving(net::Receiver),
-}
-
-impl Core {
+impl<L: Load> End<L> {
+    #[inline]
     pub fn link(&mut self) -> &mut Link {
-        match self {
-            Self::Sending(sender) => &mut sender.link,
-            Self::Receiving(receiver) => &mut receiver.link,
-        }
-    }
-
-    pub fn uses(&self, region: u32) -> bool {
-        match self {
-            Self::Sending(sender) => sender.uses(region),
-            Self::Receiving(receiver) => receiver.uses(region),
-        }
-    }
-}
-
-impl End {
-    fn tend(&mut self) {
-        match &mut self.core {
-            Core::Sending(sender) => sender.tend(&mut self.wires),
-            Core::Receiving(receiver) => receiver.tend(&mut self.wires),
-        }
+        L::link(&mut self.core)
     }
 
     fn hear_of_peer(&mut self) {
         match (&self.wires.last_words, &self.wires.channel.ending, &mut self.core) {
             _ if self.peer_is_gone => return,
-            (Some(Message::Goodbye(Some(group))), _, Core::Sending(sender)) => sender.receiver_closed(*group),
-            (Some(_), _, core) | (_, Some(Ending::Closed), core) => core.link().peer_has_ended(),
-            (_, Some(_), core) if !self.released => core.link().peer_has_ended(),
+            (Some(Message::Goodbye(Some(group))), _, core) => L::hear_farewell(core, *group),
+            (Some(_), _, core) | (_, Some(Ending::Closed), core) => L::link(core).peer_has_ended(),
+            (_, Some(_), core) if !self.released => L::link(core).peer_has_ended(),
             (_, Some(Ending::Reset), core) => {
                 log::info!(
                     "{}: the set-up socket was reset; if the peer lives, TCP can no longer stand in",
                     self.wires.about.ends
                 );
-                core.link().socket_was_reset();
+                L::link(core).socket_was_reset();
             }
             (_, Some(Ending::Failed(why)), _) => {
                 log::warn!(
@@ -108,30 +79,31 @@ impl End {
     /// Ends the link for a reason that the protocol knows nothing of.
     pub fn break_down(&mut self, kind: ErrorKind, why: String) {
         self.fail(kind, why);
-        self.core.link().fail(Failure::Local, &mut self.wires);
-        self.flusher.failure = Some(Failure::Local);
+        L::link(&mut self.core).fail(Failure::Local, &mut self.wires);
+        self.is_broken = true;
     }
 
-    fn error_for(&mut self, failure: Failure) -> Error {
+    pub fn error_for(&mut self, failure: Failure) -> Error {
         self.error.clone().unwrap_or_else(|| {
-            let (kind, why) = report::explain(failure, self.core.link(), &mut self.wires);
+            let (kind, why) = report::explain(failure, L::link(&mut self.core), &mut self.wires);
             self.fail(kind, why)
         })
     }
 }
 
-impl Joint {
-    pub(super) fn with_end<T>(&self, work: impl FnOnce(&mut End) -> T) -> Option<T> {
+impl<L: Load> Joint<L> {
+    #[inline(always)]
+    pub fn with_end<T>(&self, work: impl FnOnce(&mut End<L>) -> T) -> Option<T> {
         self.end.lock().as_mut().map(work)
     }
 
     /// Sees to what a call into the protocol has left to do.
     #[cold]
     #[inline(never)]
-    fn attend(self: &Arc<Self>, end: &mut End) {
+    fn attend(self: &Arc<Self>, end: &mut End<L>) {
         end.wires.attention = false;
         end.hear_of_peer();
-        report::tell_notes(end.core.link(), &mut end.wires);
+        report::tell_notes(L::link(&mut end.core), &mut end.wires);
         while let Some(job) = end.wires.jobs.pop_if(|_| end.released) {
             let (joint, rank) = (self.clone(), job.rank(&self.about.plan.paths));
             let task = move || {
@@ -145,13 +117,13 @@ impl Joint {
             }
         }
         // NCCL may never ask, but the peer must know.
-        if let Some(failure) = end.core.link().failure() {
+        if let Some(failure) = L::link(&mut end.core).failure() {
             end.error_for(failure);
         }
     }
 
-    pub(super) fn tend(self: &Arc<Self>, end: &mut End) {
-        end.tend();
+    pub fn tend(self: &Arc<Self>, end: &mut End<L>) {
+        L::tend(end);
         self.attend(end);
     }
 
@@ -168,7 +140,7 @@ impl Joint {
     }
 }
 
-impl Kept for Joint {
+impl<L: Load> Kept for Joint<L> {
     fn tick(self: Arc<Self>) -> Duration {
         let mut next = AT_LEISURE;
         self.guard(|| {
@@ -178,7 +150,7 @@ impl Kept for Joint {
                 self.tend(end);
             }
             end.wires.tended = false;
-            let link = end.core.link();
+            let link = L::link(&mut end.core);
             if link.failure().is_none() && (link.is_mending() || !end.wires.channel.is_flushed()) {
                 next = AT_LEISURE / if link.is_urgent() { 20 } else { 4 };
             }
@@ -200,7 +172,7 @@ impl Kept for Joint {
             self.with_end(|end| {
                 match news {
                     PortNews::Down(port) => end.wires.lose_port(port, Cause::PortDown),
-                    PortNews::Changed => end.core.link().retry_now(),
+                    PortNews::Changed => L::link(&mut end.core).retry_now(),
                 }
                 self.tend(end);
             });
@@ -209,13 +181,14 @@ impl Kept for Joint {
 }
 
 /// A link whose strands are coming up.
-pub(crate) struct Opening(Open);
+pub(crate) struct Opening<L: Load>(Open<L>);
 
-impl Opening {
-    pub fn new(shared: Arc<Shared>, ends: Ends, plan: Plan, channel: Channel) -> Self {
+impl<L: Load> Opening<L> {
+    pub fn new(shared: Arc<Shared>, ends: Ends, plan: Plan, channel: Channel, stores: L::Stores) -> Self {
         let end = if ends.sending { setup::End::Sender } else { setup::End::Receiver };
         let turn = shared.senders_made.fetch_add(ends.sending.into(), Ordering::Relaxed);
-        let about = Arc::new(About { shared, ends, plan, end, turn, abandoned: false.into() });
+        let makes_offers = L::MAKES_OFFERS && !ends.sending;
+        let about = Arc::new(About { shared, ends, plan, end, makes_offers, turn, abandoned: false.into() });
         let (settings, paths) = (&about.shared.settings, &about.plan.paths);
         let rdma = about.shared.devices.rdma();
         let reached = |path: &setup::Path| {
@@ -224,42 +197,36 @@ impl Opening {
         let config = Config {
             plan: paths.iter().map(|path| path.role).chain([Role::Socket]).collect(),
             socket_carries: about.ends.ours.allows_tcp && about.ends.theirs.allows_tcp,
-            reached_before: paths.iter().any(|path| path.role.is_member() && reached(path)),
+            reached_before: paths.is_empty()
+                || paths.iter().any(|path| path.role.is_member() && reached(path)),
             keeps_standby: [setup::End::Sender, setup::End::Receiver]
                 .into_iter()
                 .any(|end| about.loses_socket_with_device(end)),
             give_up: settings.give_up.as_nanos().try_into().unwrap_or(u64::MAX),
             first_number: 1,
         };
-        let adaptive = paths.iter().any(|path| about.port(path).routes_adaptively(settings));
-        let core = match about.ends.sending {
-            true => Core::Sending(net::Sender::new(config, adaptive.then_some(settings.adaptive_threshold))),
-            false => Core::Receiving(net::Receiver::new(config)),
-        };
         braid_ffi::net::retransmit_often(&channel.socket);
-        let (wires, flusher) = (Wires::new(about.clone(), channel), Flusher::new(&about));
-        let end = End { core, wires, flusher, released: false, peer_is_gone: false, error: None };
-        Self(Open {
-            joint: Arc::new(Joint { about, end: Mutex::new(Some(end)), registry: Mutex::default() }),
-            kept: None,
-        })
+        let (core, load) = L::new(config, &about, &stores);
+        let wires = Wires::new(about.clone(), channel, load);
+        let end = End { core, wires, is_broken: false, released: false, peer_is_gone: false, error: None };
+        Self(Open { joint: Arc::new(Joint { about, end: Mutex::new(Some(end)), stores }), kept: None })
     }
 
     /// Does what is due, and takes the link once it is open. `overdue` says that time is up, and why.
-    pub fn poll(this: &mut Option<Self>, overdue: Option<String>) -> Result<Poll<(Open, Registrar)>> {
+    pub fn poll(this: &mut Option<Self>, overdue: Option<String>) -> Result<Poll<Open<L>>> {
         let Some(Self(open)) = this else { return Ok(Poll::Pending) };
         let joint = open.joint.clone();
         loop {
             let mut guard = joint.end.lock();
             let Some(end) = guard.as_mut() else { return Ok(Poll::Pending) };
-            end.tend();
-            if end.core.link().is_open() {
-                report::tell_opening(end.core.link(), &mut end.wires);
+            L::tend(end);
+            if L::link(&mut end.core).is_open() {
+                report::tell_opening(L::link(&mut end.core), &mut end.wires);
                 break;
             }
             joint.attend(end);
             if let Some(why) = &overdue {
-                let tried = report::what_was_tried(end.core.link(), &mut end.wires);
+                let tried = report::what_was_tried(L::link(&mut end.core), &mut end.wires);
                 end.fail(ErrorKind::Remote, format!("{why}{tried}"));
             }
             end.error.clone().map_or(Ok(()), Err)?;
@@ -271,32 +238,33 @@ impl Opening {
             jobs.into_iter().for_each(|job| joint.run(job));
         }
         open.release()?;
-        Ok(this.take().map_or(Poll::Pending, |Self(open)| Poll::Ready((open, Registrar(joint)))))
+        Ok(this.take().map_or(Poll::Pending, |Self(open)| Poll::Ready(open)))
     }
 }
 
 /// NCCL's hold on a link. Dropping it closes the link.
-pub(crate) struct Open {
-    joint: Arc<Joint>,
+pub(crate) struct Open<L: Load> {
+    pub joint: Arc<Joint<L>>,
     kept: Option<u64>,
 }
 
-impl std::ops::Deref for Open {
-    type Target = Joint;
+impl<L: Load> std::ops::Deref for Open<L> {
+    type Target = Joint<L>;
 
-    fn deref(&self) -> &Joint {
+    fn deref(&self) -> &Joint<L> {
         &self.joint
     }
 }
 
-impl Open {
+impl<L: Load> Open<L> {
     fn release(&mut self) -> Result<()> {
         let (joint, about) = (&self.joint, &self.joint.about);
         let Some(socket) = joint.with_end(|end| end.wires.channel.socket.as_raw_fd()) else { return Ok(()) };
         // SAFETY: the socket is closed only when `self` is dropped.
         let socket = unsafe { BorrowedFd::borrow_raw(socket) };
         joint.with_end(|end| {
-            for path in end.core.link().live().iter().filter_map(|&id| about.plan.paths.get(usize::from(id)))
+            for path in
+                L::link(&mut end.core).live().iter().filter_map(|&id| about.plan.paths.get(usize::from(id)))
             {
                 about
                     .shared
@@ -316,10 +284,7 @@ impl Open {
 
     /// Makes one of NCCL's calls.
     #[inline(always)]
-    pub(super) fn drive<T>(
-        &self,
-        call: impl FnOnce(&mut End) -> std::result::Result<T, Failure>,
-    ) -> Result<T> {
+    pub fn drive<T>(&self, call: impl FnOnce(&mut End<L>) -> std::result::Result<T, Failure>) -> Result<T> {
         let mut guard = self.joint.end.lock();
         let Some(end) = guard.as_mut() else { return Err(crate::usage_error("the connection is closed")) };
         let outcome = call(end);
@@ -331,28 +296,23 @@ impl Open {
 
     #[cold]
     #[inline(never)]
-    fn surface(&self, failure: Failure, end: &mut End) -> Error {
+    fn surface(&self, failure: Failure, end: &mut End<L>) -> Error {
         let error = end.error_for(failure);
         report::abort_if(self.about.shared.settings.abort_on_error, &error);
         error
     }
 }
 
-impl Drop for Open {
+impl<L: Load> Drop for Open<L> {
     fn drop(&mut self) {
         let Some(mut end) = self.joint.end.lock().take() else { return };
         self.about.abandoned.store(true, Ordering::Relaxed);
         if let Some(id) = self.kept {
             self.about.shared.keeper.withdraw(id, end.wires.channel.socket.as_fd());
         }
-        report::tell_counters(end.core.link(), &end.wires);
-        let first_unfinished = match &end.core {
-            Core::Receiving(receiver) => Some(receiver.first_unfinished()),
-            Core::Sending(_) => None,
-        };
-        end.wires.channel.send(&Message::Goodbye(first_unfinished));
+        report::tell_counters(L::link(&mut end.core), &end.wires);
+        end.wires.channel.send(&Message::Goodbye(L::farewell(&end.core)));
         drop(end);
-        // This waits for a ferry that is out, so that no buffer is touched afterwards.
-        *self.joint.registry.lock() = Registry::default();
+        L::close(&self.stores);
     }
 }

@@ -1,40 +1,72 @@
-//! An RDMA connection: one end of the protocol's link, on verbs strands and the set-up socket.
+//! A connection that can fail over: one end of the protocol's link, on verbs strands and the set-up socket.
 //!
 //! One lock guards an end. NCCL's thread takes it for each call, and finds it free: the keeper comes only when the
 //! socket has news or nobody else is polling, and slow work is done without it.
 
-mod ferry;
-mod flush;
 mod jobs;
 mod joint;
-mod registry;
+mod net;
 mod report;
 mod socket_strand;
 mod wires;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::task::Poll;
 
-use braid_protocol::net::{Buffer, BufferId};
-use nccl_plugin_api::net::Receive;
-use nccl_plugin_api::{ErrorKind, Result};
+use braid_protocol::Event;
+use braid_protocol::link::{Config, Link};
 
-pub(crate) use joint::Opening;
-use joint::{Core, Open};
-pub use registry::{Region, Registrar};
+pub(crate) use jobs::Job;
+pub(crate) use joint::{End as LinkEnd, Joint, Open, Opening};
+pub(crate) use net::Messages;
+pub use net::{Receiver, Region, Registrar, Sender};
 pub(crate) use report::{abort_if, peer_ended, too_long};
+pub(crate) use socket_strand::SocketStrand;
+pub(crate) use wires::{Slot, Wires};
 
 use crate::Shared;
-use crate::rdma::{Class, Gid, Port};
-use crate::setup::{End, Ends, Path, Plan};
+use crate::rdma::{Class, Gid, Port, Shape};
+use crate::setup::{End, Ends, Message, Path, Plan};
+
+/// What a link carries. The value itself is the wire's view of memory, and the data that waits on the socket.
+pub(crate) trait Load: Sized + Send + 'static {
+    /// The protocol's end.
+    type Core: Send;
+    /// What slow work needs, outside the link's lock.
+    type Stores: Send + Sync;
+    /// Slow work of its own, which traffic waits for.
+    type Errand: Send;
+    const SHAPE: Shape;
+    /// Whether the receiving end sends offers, which have a traffic class of their own.
+    const MAKES_OFFERS: bool;
+
+    fn new(config: Config, about: &About, stores: &Self::Stores) -> (Self::Core, Self);
+    fn link(core: &mut Self::Core) -> &mut Link;
+    fn tend(end: &mut LinkEnd<Self>);
+
+    /// At the receiving end, the first thing that has not arrived.
+    fn farewell(core: &Self::Core) -> Option<u64>;
+    fn hear_farewell(core: &mut Self::Core, first_missing: u64);
+
+    /// Takes data that came in this life of the socket's strand, and tells whether it was well formed.
+    fn take_data(&mut self, message: Message, body: Vec<u8>) -> bool;
+    fn poll_socket(wires: &mut Wires<Self>) -> Option<Event>;
+    fn forget_socket(&mut self);
+
+    /// Readies the memory for a standby's port.
+    fn adopt(joint: &Joint<Self>, port: usize) -> Result<(), String>;
+    fn run(joint: &Joint<Self>, errand: Self::Errand);
+    /// Hears that the link is closed.
+    fn close(_stores: &Self::Stores) {}
+}
 
 /// What never changes about one end of a link.
-struct About {
-    shared: Arc<Shared>,
-    ends: Ends,
-    plan: Plan,
-    end: End,
+pub(crate) struct About {
+    pub shared: Arc<Shared>,
+    pub ends: Ends,
+    pub plan: Plan,
+    pub end: End,
+    makes_offers: bool,
     /// Turns the members of a bond, so that links which measure at once do not all rest the same one.
     turn: u8,
     /// Set once the link is closed or its memory is going, so that a ferry stops waiting for CUDA.
@@ -43,7 +75,7 @@ struct About {
 
 impl About {
     fn ports(&self) -> &[Arc<Port>] {
-        self.shared.devices.rdma().map_or(&[], |rdma| &rdma.ports)
+        self.shared.devices.ports()
     }
 
     fn port(&self, path: &Path) -> &Arc<Port> {
@@ -60,118 +92,9 @@ impl About {
         self.ends.theirs.ports[path.port(self.end.other())].gid
     }
 
-    /// Whether this end flushes what arrives in device memory.
-    fn flushes(&self) -> bool {
-        self.end == End::Receiver && !self.shared.settings.flush_disable
-    }
-
     /// The class of what this end sends.
     fn class(&self) -> Class {
-        let for_offers = self.shared.settings.offer_traffic_class.filter(|_| self.end == End::Receiver);
+        let for_offers = self.shared.settings.offer_traffic_class.filter(|_| self.makes_offers);
         Class { traffic_class: for_offers.unwrap_or(self.plan.class.traffic_class), ..self.plan.class }
-    }
-
-    #[cold]
-    fn unregistered(&self) -> nccl_plugin_api::Error {
-        self.ends.error(ErrorKind::Argument, "a buffer that is not empty came with no registration")
-    }
-}
-
-/// Describes a buffer to the protocol.
-#[inline(always)]
-fn describe(buffer: nccl_plugin_api::net::Buffer, tag: i32, region: Option<&Region>) -> Buffer {
-    let len = buffer.len().try_into().unwrap_or(u32::MAX);
-    Buffer { address: buffer.address() as u64, len, tag, region: region.map_or(0, Region::id) }
-}
-
-/// The sending end. Dropping it closes the link without waiting for the peer.
-pub struct Sender(pub(crate) Open);
-
-impl Sender {
-    /// Starts a send, and gives the id to test.
-    #[inline(always)]
-    pub fn send(
-        &mut self,
-        buffer: nccl_plugin_api::net::Buffer,
-        tag: i32,
-        region: Option<&Region>,
-    ) -> Result<Option<BufferId>> {
-        let about = &self.0.about;
-        if region.is_none() && !buffer.is_empty() {
-            return Err(about.unregistered());
-        }
-        self.0.drive(
-            #[inline(always)]
-            |end| match &mut end.core {
-                Core::Sending(sender) => sender.send(describe(buffer, tag, region), &mut end.wires),
-                Core::Receiving(_) => Ok(None),
-            },
-        )
-    }
-
-    #[inline(always)]
-    pub fn test(&mut self, id: BufferId) -> Result<Poll<()>> {
-        let done = self.0.drive(
-            #[inline(always)]
-            |end| match &mut end.core {
-                Core::Sending(sender) => sender.test(id, &mut end.wires),
-                Core::Receiving(_) => Ok(false),
-            },
-        );
-        Ok(if done? { Poll::Ready(()) } else { Poll::Pending })
-    }
-}
-
-/// The receiving end. Dropping it closes the link without waiting for the peer.
-pub struct Receiver(pub(crate) Open);
-
-impl Receiver {
-    /// Offers a group of buffers, and gives the slot to test.
-    #[inline(always)]
-    pub fn receive(&mut self, group: &[Receive<'_, Region>]) -> Result<Option<usize>> {
-        let about = &self.0.about;
-        if group.iter().any(|it| it.region.is_none() && !it.buffer.is_empty()) {
-            return Err(about.unregistered());
-        }
-        let buffers = group.iter().map(|it| describe(it.buffer, it.tag, it.region));
-        self.0.drive(
-            #[inline(always)]
-            |end| match &mut end.core {
-                Core::Receiving(receiver) => receiver.receive(buffers, &mut end.wires),
-                Core::Sending(_) => Ok(None),
-            },
-        )
-    }
-
-    #[inline(always)]
-    pub fn test(&mut self, slot: usize, sizes: &mut [usize]) -> Result<Poll<()>> {
-        self.0.drive(|end| {
-            let Core::Receiving(receiver) = &mut end.core else { return Ok(Poll::Pending) };
-            let Some(strands) = receiver.test(slot, sizes, &mut end.wires)? else { return Ok(Poll::Pending) };
-            end.flusher.note_arrival(strands);
-            Ok(Poll::Ready(()))
-        })
-    }
-
-    /// Starts to flush what has arrived in device memory, and gives the number to test, if there is any to flush.
-    pub fn flush(&mut self, group: &[Receive<'_, Region>]) -> Result<Option<u64>> {
-        let about = &self.0.about;
-        let on_device =
-            |it: &&Receive<'_, Region>| !it.buffer.is_empty() && it.region.is_some_and(Region::is_device);
-        let Some(last) = group.iter().rfind(on_device).filter(|_| about.flushes()) else {
-            return Ok(None);
-        };
-        let buffer = describe(last.buffer, 0, last.region);
-        self.0.drive(|end| Ok(Some(end.flusher.start(buffer, &mut end.wires))))
-    }
-
-    #[inline(never)]
-    pub fn test_flush(&mut self, number: u64) -> Result<Poll<()>> {
-        self.0.drive(|end| {
-            if end.flusher.is_done(number, &mut end.wires) {
-                return Ok(Poll::Ready(()));
-            }
-            end.flusher.failure.map_or(Ok(Poll::Pending), Err)
-        })
     }
 }

@@ -7,8 +7,7 @@ use braid_protocol::link::{Failure, Link};
 use braid_protocol::{Cause, Nanos, Note, StrandId};
 use nccl_plugin_api::{Error, ErrorKind};
 
-use super::About;
-use super::wires::Wires;
+use super::{About, Load, Wires};
 use crate::joined;
 use crate::rdma::{Fault, Strand};
 use crate::setup::Message;
@@ -53,7 +52,7 @@ impl Trouble {
     }
 }
 
-fn ids(wires: &Wires) -> impl Iterator<Item = StrandId> + use<> {
+fn ids<L: Load>(wires: &Wires<L>) -> impl Iterator<Item = StrandId> + use<L> {
     (0..=StrandId::MAX).take(wires.slots.len())
 }
 
@@ -70,7 +69,7 @@ fn time(nanos: Nanos) -> String {
 }
 
 /// A strand's path, and what went wrong on it.
-fn account(link: &Link, wires: &mut Wires, id: StrandId, cause: Option<Cause>) -> String {
+fn account(link: &Link, wires: &mut Wires<impl Load>, id: StrandId, cause: Option<Cause>) -> String {
     let name = path_name(&wires.about, id);
     let Some(slot) = wires.slots.get_mut(usize::from(id)) else {
         return format!("{name}: its socket failed");
@@ -104,7 +103,7 @@ fn account(link: &Link, wires: &mut Wires, id: StrandId, cause: Option<Cause>) -
 }
 
 /// Each path that is down, as sentences to append.
-pub(super) fn what_was_tried(link: &Link, wires: &mut Wires) -> String {
+pub(super) fn what_was_tried(link: &Link, wires: &mut Wires<impl Load>) -> String {
     let troubled = |&id: &StrandId| {
         link.why_lost(id).is_some() || wires.slots[usize::from(id)].trouble.refusal.is_some()
     };
@@ -117,7 +116,7 @@ pub(super) fn what_was_tried(link: &Link, wires: &mut Wires) -> String {
     joined(named.chain(more), "")
 }
 
-pub(super) fn explain(failure: Failure, link: &Link, wires: &mut Wires) -> (ErrorKind, String) {
+pub(super) fn explain(failure: Failure, link: &Link, wires: &mut Wires<impl Load>) -> (ErrorKind, String) {
     let about = wires.about.clone();
     let why = match failure {
         Failure::Unreachable => format!(
@@ -202,7 +201,7 @@ pub(crate) fn abort_if(wanted: bool, error: &Error) {
 }
 
 /// Warns of members that a link opens without.
-pub(super) fn tell_opening(link: &Link, wires: &mut Wires) {
+pub(super) fn tell_opening(link: &Link, wires: &mut Wires<impl Load>) {
     let about = wires.about.clone();
     if ids(wires).any(|id| link.why_lost(id).is_some()) {
         let tried = what_was_tried(link, wires);
@@ -213,7 +212,7 @@ pub(super) fn tell_opening(link: &Link, wires: &mut Wires) {
     log::debug!("{} on [{}]", about.ends, joined(link.live().iter().map(|&id| path_name(&about, id)), ", "));
 }
 
-pub(super) fn tell_notes(link: &Link, wires: &mut Wires) {
+pub(super) fn tell_notes(link: &Link, wires: &mut Wires<impl Load>) {
     let about = wires.about.clone();
     let (ends, name) = (&about.ends, |id| path_name(&about, id));
     for note in std::mem::take(&mut wires.notes) {
@@ -256,7 +255,7 @@ pub(super) fn tell_notes(link: &Link, wires: &mut Wires) {
 }
 
 /// Tells what each strand carried. It is worth a look by default only if something happened.
-pub(super) fn tell_counters(link: &Link, wires: &Wires) {
+pub(super) fn tell_counters(link: &Link, wires: &Wires<impl Load>) {
     let used =
         (0..=StrandId::MAX).take(wires.slots.len() + 1).filter(|&id| link.counters(id) != Default::default());
     for id in used {

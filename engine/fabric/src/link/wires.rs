@@ -5,23 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use braid_ffi::verbs::{Local, Remote};
 use braid_protocol::link::Role;
-use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, ReceiveWire, SendWire, Write};
 use braid_protocol::{Activity, Cause, Chore, Event, Frame, MILLISECOND, Nanos, Note, StrandId, Wire};
 
-use super::About;
-use super::jobs::Job;
-use super::registry::Keys;
 use super::report::Trouble;
 use super::socket_strand::SocketStrand;
+use super::{About, Job, Load};
 use crate::rdma::{Fault, Strand};
-use crate::setup::{Channel, Message};
+use crate::setup::{Channel, Message, Path};
 
 /// A device that has not flushed a shut queue pair by now is dead. Destroying the queue pair then stops it.
 const DRAIN_LIMIT: Nanos = 250 * MILLISECOND;
 
-pub(super) struct Wires {
+pub(crate) struct Wires<L: Load> {
     pub about: Arc<About>,
     started: Instant,
     /// The verbs strands. The next id is the socket's.
@@ -31,11 +27,10 @@ pub(super) struct Wires {
     /// Whether the socket may have bytes to read.
     pub readable: bool,
     frames: VecDeque<Frame>,
-    /// By region id. Id 0 stands for no region.
-    pub regions: Vec<Keys>,
+    pub load: L,
     /// A bit for each strand, modulo 64, that was fenced since the last flush.
     pub fenced: u64,
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<Job<L::Errand>>,
     pub notes: Vec<Note>,
     /// The peer's goodbye or abort.
     pub last_words: Option<Message>,
@@ -46,7 +41,7 @@ pub(super) struct Wires {
 }
 
 #[derive(Default)]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     /// Away while a job works on it.
     pub strand: Option<Box<Strand>>,
     /// An event that comes before any of the strand's own.
@@ -54,9 +49,23 @@ pub(super) struct Slot {
     loss: Option<Cause>,
     ending: Option<Ending>,
     fault_told: bool,
-    local_key: usize,
-    remote_key: usize,
-    pub trouble: Trouble,
+    /// Our port, and the peer's.
+    pub ports: [usize; 2],
+    /// The places of their keys in an offer.
+    pub local_key: usize,
+    pub remote_key: usize,
+    pub(super) trouble: Trouble,
+}
+
+impl Slot {
+    /// Ends a standby whose port, or the peer's, has no key for memory. Nothing that is queued on it is posted.
+    #[cold]
+    pub fn lacks_keys(&mut self) {
+        self.strand
+            .iter_mut()
+            .for_each(|strand| strand.failed_call(&"a window could not be registered on its port"));
+        self.notice.get_or_insert(Event::Failed(Cause::Unfit));
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -67,9 +76,10 @@ struct Ending {
     overdue: bool,
 }
 
-impl Wires {
-    pub fn new(about: Arc<About>, channel: Channel) -> Self {
-        let slot = |path| Slot {
+impl<L: Load> Wires<L> {
+    pub fn new(about: Arc<About>, channel: Channel, load: L) -> Self {
+        let slot = |path: &Path| Slot {
+            ports: [path.port(about.end), path.port(about.end.other())],
             local_key: about.plan.key(path, about.end),
             remote_key: about.plan.key(path, about.end.other()),
             ..Slot::default()
@@ -82,7 +92,7 @@ impl Wires {
             channel,
             readable: true,
             frames: VecDeque::new(),
-            regions: vec![Keys::default()],
+            load,
             fenced: 0,
             jobs: Vec::new(),
             notes: Vec::new(),
@@ -92,13 +102,13 @@ impl Wires {
         }
     }
 
-    pub fn add_job(&mut self, job: Job) {
+    pub fn add_job(&mut self, job: Job<L::Errand>) {
         self.jobs.push(job);
         self.attention = true;
     }
 
     #[inline]
-    fn verbs(&mut self, id: StrandId) -> Option<&mut Strand> {
+    pub fn verbs(&mut self, id: StrandId) -> Option<&mut Strand> {
         self.slots.get_mut(usize::from(id))?.strand.as_deref_mut()
     }
 
@@ -125,7 +135,7 @@ impl Wires {
     #[inline(never)]
     fn poll_troubled(&mut self, id: StrandId) -> Option<Event> {
         let now = self.now();
-        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.poll_socket() };
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return L::poll_socket(self) };
         if let Some(notice) = slot.notice.take() {
             slot.notice = slot.loss.take().map(Event::Failed);
             return Some(notice);
@@ -163,7 +173,14 @@ impl Wires {
                         .into_iter()
                         .for_each(|slot| slot.trouble.refused(&why, true));
                 }
-                Message::Piece { life, mark, offset } => self.socket.take_piece(life, mark, offset, body),
+                Message::Piece { life, .. }
+                | Message::Puts { life, .. }
+                | Message::Gets { life, .. }
+                | Message::Got { life } => {
+                    if self.socket.is_in_life(life) && !self.load.take_data(message, body) {
+                        self.socket.fail("the peer sent malformed data, or too much".into());
+                    }
+                }
                 Message::Placed { life, count } => self.socket.take_count(life, count),
                 last_words => _ = self.last_words.get_or_insert(last_words),
             }
@@ -172,7 +189,7 @@ impl Wires {
     }
 }
 
-impl Wire for Wires {
+impl<L: Load> Wire for Wires<L> {
     #[inline]
     fn now(&self) -> Nanos {
         self.started.elapsed().as_nanos().try_into().unwrap_or(Nanos::MAX)
@@ -202,7 +219,10 @@ impl Wire for Wires {
 
     fn shut(&mut self, id: StrandId) {
         let since = self.now();
-        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.socket.shut() };
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else {
+            self.load.forget_socket();
+            return self.socket.shut();
+        };
         (slot.notice, slot.loss) = (None, None);
         slot.ending = Some(Ending {
             since,
@@ -274,71 +294,5 @@ impl Wire for Wires {
     fn note(&mut self, note: Note) {
         self.notes.push(note);
         self.attention = true;
-    }
-}
-
-impl SendWire for Wires {
-    #[inline(always)]
-    fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        self.verbs(id).is_some_and(|strand| strand.read_offers(group, into))
-    }
-
-    #[inline(always)]
-    fn has_room(&mut self, id: StrandId) -> bool {
-        match self.slots.get_mut(usize::from(id)) {
-            Some(slot) => slot.strand.as_mut().is_some_and(|strand| strand.has_room()),
-            None => self.socket.has_room(),
-        }
-    }
-
-    #[inline(always)]
-    fn write(&mut self, id: StrandId, Write { piece, offset, source, target }: Write<'_>) -> u64 {
-        let address = source.address + u64::from(offset);
-        let Some(Slot { strand: Some(strand), local_key, remote_key, .. }) =
-            self.slots.get_mut(usize::from(id))
-        else {
-            return self.socket.queue(piece.mark(), piece.len, offset, address, source.region);
-        };
-        if piece.len == 0 {
-            return strand.write(piece, Local::EMPTY, strand.nowhere());
-        }
-        let keys = &self.regions[source.region as usize];
-        let mut local = Local::new(address, piece.len, keys.local[*local_key]);
-        if piece.len <= Strand::INLINE_BYTES && keys.is_host_memory(address, piece.len) {
-            // SAFETY: it is registered host memory, and deregistering it under a send shuts the strand first.
-            local = unsafe { local.readable() };
-        }
-        let remote =
-            Remote { address: target.address.wrapping_add(offset.into()), key: target.keys[*remote_key] };
-        strand.write(piece, local, remote)
-    }
-
-    #[inline]
-    fn ring(&mut self, id: StrandId) {
-        match self.verbs(id) {
-            Some(strand) => strand.ring(),
-            None => self.send_on_socket(),
-        }
-    }
-}
-
-impl ReceiveWire for Wires {
-    #[inline(always)]
-    fn write_offers(&mut self, id: StrandId, group: u64, buffers: &[Buffer]) -> bool {
-        let Some(Slot { strand: Some(strand), .. }) = self.slots.get_mut(usize::from(id)) else {
-            return false;
-        };
-        strand.write_offers(group, buffers, |region| {
-            let keys = &self.regions[region as usize];
-            (&keys.remote, keys.places > 1)
-        })
-    }
-
-    fn place(&mut self, _: StrandId, buffer: &Buffer, offset: u32) {
-        self.place_from_socket(buffer.address + u64::from(offset), buffer.region);
-    }
-
-    fn keys(&self, region: u32) -> [u32; KEYS] {
-        self.regions[region as usize].remote
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct Addressed {
     address: Address,
     ethernet: bool,
     port: u8,
-    reads: u8,
+
     receiving: bool,
 }
 
@@ -57,11 +57,11 @@ impl Addressed {
             needs_grh: address.state.needs_grh,
             queue_pair: pair.number,
             first_packet: noise & 0xff_ffff,
+            reads: port.nic.limits.reads_in_flight,
             ..Endpoint::default()
         };
-        let (ethernet, reads) =
-            (port.link_layer == LinkLayer::Ethernet, port.nic.limits.reads_in_flight.min(16));
-        Ok(Self { pair, endpoint, address, ethernet, port: port.number, reads, receiving: false })
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        Ok(Self { pair, endpoint, address, ethernet, port: port.number, receiving: false })
     }
 
     /// Puts this end's ECE options in the endpoint, if the device has any.
@@ -108,10 +108,10 @@ impl Addressed {
             first_packet: peer.first_packet,
         };
         if !self.receiving {
-            self.pair.ready_to_receive(&route, self.reads)?;
+            self.pair.ready_to_receive(&route, self.endpoint.reads)?;
             self.receiving = true;
         }
         let timing = Timing { timeout: settings.timeout, retries: settings.retries };
-        self.pair.ready_to_send(self.endpoint.first_packet, timing, self.reads)
+        self.pair.ready_to_send(self.endpoint.first_packet, timing, self.endpoint.reads.min(peer.reads))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use braid_ffi::verbs::{Block, Capacity, Completions, Operation, SendChain};
 
@@ -22,6 +23,10 @@ pub(crate) struct Loopback {
 }
 
 impl Loopback {
+    pub const DEPTH: u32 = 64;
+    /// A loopback that takes longer than this is broken.
+    pub const LIMIT: Duration = Duration::from_millis(500);
+
     pub fn new(
         port: &Arc<Port>,
         bounce_bytes: usize,
@@ -29,7 +34,8 @@ impl Loopback {
         settings: &Settings,
     ) -> Result<Box<Self>, String> {
         let outages = port.outages.load(Ordering::Relaxed);
-        let capacity = Capacity { sends: port.nic.limits.queue_depth.min(64), receives: 1, inline_bytes: 0 };
+        let capacity =
+            Capacity { sends: port.nic.limits.queue_depth.min(Self::DEPTH), receives: 1, inline_bytes: 0 };
         let mut queue = Addressed::new(port, capacity, settings)?;
         let itself = queue.endpoint;
         queue.connect(&itself, class, settings).map_err(|error| error.to_string())?;
@@ -37,7 +43,7 @@ impl Loopback {
         Ok(Box::new(Self {
             queue,
             bounce,
-            chain: SendChain::new(0),
+            chain: SendChain::new(capacity.sends as usize, 0),
             completions: Completions::default(),
             posted: 0,
             done: 0,
@@ -51,16 +57,32 @@ impl Loopback {
         self.port.outages.load(Ordering::Relaxed) != self.outages
     }
 
-    /// Starts a read into the bounce block, or a write from it, and gives its position.
-    pub fn post(&mut self, operation: Operation, len: u32) -> Result<u64, String> {
-        if self.posted - self.done >= self.queue.pair.capacity.sends.into() {
+    pub fn room(&self) -> u64 {
+        u64::from(self.queue.pair.capacity.sends) - (self.posted - self.done)
+    }
+
+    /// Queues a read into a part of the bounce block, or a write from it.
+    pub fn queue(&mut self, operation: Operation, offset: usize, len: u32) -> Result<(), String> {
+        if self.room() == 0 {
             return Err("its loopback queue is full".into());
         }
         self.posted += 1;
-        self.chain.push(self.posted, operation, self.bounce.part(0, len));
-        self.chain.signal_last();
-        self.chain.post(&self.queue.pair).map_err(|error| error.to_string())?;
+        self.chain.push(self.posted, operation, self.bounce.part(offset, len));
+        Ok(())
+    }
+
+    /// Starts what is queued, and gives the position of its end.
+    pub fn ring(&mut self) -> Result<u64, String> {
+        if !self.chain.is_empty() {
+            self.chain.signal_last();
+            self.chain.post(&self.queue.pair).map_err(|error| error.to_string())?;
+        }
         Ok(self.posted)
+    }
+
+    /// Whether all that was queued is done.
+    pub fn is_idle(&mut self) -> Result<bool, String> {
+        Ok(self.done == self.posted || self.poll()? == self.posted)
     }
 
     /// The position up to which work is done.

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use braid_protocol::net::{Buffer, GROUP_SIZE, GROUPS, KEYS, Offer, slot_of};
+use braid_protocol::rma::Manifest;
 
 /// The peer writes here how many receives it has posted in all.
 pub const CREDIT: usize = 0;
@@ -14,7 +15,7 @@ pub const FRAMES_OUT_COUNT: usize = 16;
 pub const FRAME_BYTES: u32 = 128;
 /// What probes read and write.
 pub const SCRATCH: usize = 4096;
-/// The ring of offers: written from at the receiver, and into at the sender.
+/// The ring of offers: written from at the receiver, and into at the sender. Or that of manifests, the other way.
 const OFFERS: usize = 8192;
 type Cell = [AtomicU64; 8];
 pub const OFFER_BYTES: usize = size_of::<Cell>();
@@ -24,6 +25,16 @@ pub const FRAMES_IN: usize = OFFERS + GROUPS * GROUP_SIZE * OFFER_BYTES;
 #[inline]
 pub fn offers_at(group: u64) -> usize {
     OFFERS + slot_of(group) * GROUP_SIZE * OFFER_BYTES
+}
+
+pub const MANIFESTS: u32 = 128;
+const MANIFEST_BYTES: usize = Manifest::WORDS * 8;
+const _: () = assert!(OFFERS + MANIFESTS as usize * MANIFEST_BYTES <= FRAMES_IN);
+
+/// Where a strand's manifest goes, after so many others.
+#[inline]
+pub fn manifest_at(earlier: u32) -> usize {
+    OFFERS + (earlier % MANIFESTS) as usize * MANIFEST_BYTES
 }
 
 #[inline]

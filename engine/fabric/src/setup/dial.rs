@@ -10,7 +10,7 @@ use crate::settings::Settings;
 /// A listener drops a caller that is slow or crowded out. One that keeps doing so does not know our token.
 const HANG_UPS: u32 = 5;
 
-pub(super) struct Dial {
+pub(crate) struct Dial {
     address: SocketAddr,
     knock: Vec<u8>,
     not_before: Instant,

@@ -5,8 +5,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::handle::{self, KNOCK_BYTES, Token, WIRE_VERSION};
-use crate::Shared;
+use nccl_plugin_api::net::Handle;
+
+use super::Party;
+use super::handle::{self, Invitation, KNOCK_BYTES, Token, WIRE_VERSION};
+use crate::{Shared, interfaces, system_error};
 
 /// A real peer that is dropped by either limit dials again.
 const MAX_CALLERS: usize = 32;
@@ -14,11 +17,13 @@ const CALLER_DEADLINE: Duration = Duration::from_secs(5);
 /// A flood must not keep `accept` from returning.
 const ACCEPTS_PER_POLL: usize = 256;
 
-pub(super) struct Door {
+pub(crate) struct Door {
     listener: TcpListener,
     pub token: Token,
     pub address: SocketAddr,
     callers: VecDeque<Caller>,
+    /// How many real peers may be calling at once, beyond the usual limit.
+    pub guests: usize,
 }
 
 struct Caller {
@@ -30,7 +35,22 @@ struct Caller {
 }
 
 impl Door {
-    pub fn open(address: SocketAddr, shared: &Shared) -> io::Result<Self> {
+    /// Listens for peers of a device, and gives the handle that leads them here.
+    pub fn open(ours: &Party, device: usize, shared: &Shared) -> nccl_plugin_api::Result<(Self, Handle)> {
+        let interface = shared.devices.interface(device);
+        let door = Self::bind(interface.address, shared).map_err(|error| {
+            let interface = interfaces::describe(interface);
+            system_error(format_args!(
+                "{ours} cannot listen on {interface}: {error}; check NCCL_SOCKET_IFNAME and ulimit -n"
+            ))
+        })?;
+        let (host, device, loopback) = (ours.host.clone(), ours.device.clone(), shared.host.loopback);
+        let handle =
+            Invitation { token: door.token, address: door.address, loopback, host, device }.to_handle();
+        Ok((door, handle))
+    }
+
+    fn bind(address: SocketAddr, shared: &Shared) -> io::Result<Self> {
         let socket = super::new_socket(address, &shared.settings)?;
         socket.bind(&address.into())?;
         socket.listen(libc::SOMAXCONN)?;
@@ -40,6 +60,7 @@ impl Door {
             listener,
             token: crate::random()?,
             callers: VecDeque::new(),
+            guests: 0,
         })
     }
 
@@ -105,7 +126,8 @@ impl Door {
             "it stayed silent"
         } else {
             self.callers.push_back(caller);
-            let Some(oldest) = (self.callers.len() > MAX_CALLERS).then(|| self.callers.pop_front()).flatten()
+            let Some(oldest) =
+                (self.callers.len() > MAX_CALLERS + self.guests).then(|| self.callers.pop_front()).flatten()
             else {
                 return Ok(());
             };

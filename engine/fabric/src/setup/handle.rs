@@ -5,17 +5,20 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use nccl_plugin_api::net::Handle;
 
+use super::Party;
+use crate::Shared;
+
 pub(super) const WIRE_VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"BraidNet";
 const ANSWER_MAGIC: [u8; 4] = *b"Brd!";
 pub(super) const KNOCK_BYTES: usize = 32;
 pub(super) const ANSWER_BYTES: usize = 8;
 
-pub(super) type Token = [u8; 16];
+pub(crate) type Token = [u8; 16];
 
 /// What a handle says.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Invitation {
+pub(crate) struct Invitation {
     pub token: Token,
     pub address: SocketAddr,
     pub loopback: ([u8; 16], u64),
@@ -38,8 +41,35 @@ impl Invitation {
         std::array::from_fn(|_| bytes.next().unwrap_or(0))
     }
 
+    /// Reads the handle of a peer that our device is to dial. `advice` says how to load this plugin.
+    pub fn accept(handle: &Handle, device: usize, shared: &Shared, advice: &str) -> Result<Self, String> {
+        let mut invitation = Self::from_handle(handle)
+            .ok_or_else(|| format!("the peer's handle is not Braid's; set {advice} on every node"))?;
+        if invitation.address.ip().is_loopback() && invitation.loopback != shared.host.loopback {
+            return Err(format!(
+                "the peer, {} {}, listens on the loopback address {} of another host or network namespace; set \
+                 NCCL_SOCKET_IFNAME there to a real interface (a ^ list must exclude lo itself)",
+                invitation.host,
+                invitation.device,
+                invitation.address.ip()
+            ));
+        }
+        // A link-local address means nothing without one of our own interfaces.
+        if let (SocketAddr::V6(theirs), SocketAddr::V6(ours)) =
+            (&mut invitation.address, shared.devices.interface(device).address)
+        {
+            theirs.set_scope_id(ours.scope_id());
+        }
+        Ok(invitation)
+    }
+
+    /// The peer, as far as its handle tells.
+    pub fn party(&self) -> Party {
+        Party { host: self.host.clone(), device: self.device.clone(), ..Party::default() }
+    }
+
     /// `None` if another network made the handle.
-    pub fn from_handle(handle: &Handle) -> Option<Self> {
+    fn from_handle(handle: &Handle) -> Option<Self> {
         let (token, rest) = handle.strip_prefix(&MAGIC)?.split_first_chunk()?;
         let (ip, rest) = rest.split_first_chunk::<16>()?;
         let (port, rest) = rest.split_first_chunk()?;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Plan;
 use crate::Shared;
 use crate::rdma::{Class, Gid};
+use crate::rma::{Call, Span};
 use crate::settings::Transport;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,7 +19,7 @@ pub(crate) enum Message {
     Welcome(Box<Party>, Option<Box<Plan>>),
     /// This end has failed, for the reason given.
     Abort(String),
-    /// This end closes in good order. A link's receiver tells its first unfinished group.
+    /// This end closes in good order. A link's receiver tells its first unfinished group, or missing manifest.
     Goodbye(Option<u64>),
     Control(Frame),
     /// Why this end could not make its end of a strand.
@@ -29,6 +30,22 @@ pub(crate) enum Message {
         mark: u32,
         offset: u32,
     },
+    /// A batch of puts, whose bytes are the frame's body, and the words of its manifest.
+    Puts {
+        life: u32,
+        spans: Vec<Span>,
+        manifest: Vec<u64>,
+    },
+    /// A batch of gets, and the answer to the oldest such, whose bytes are the frame's body.
+    Gets {
+        life: u32,
+        spans: Vec<Span>,
+    },
+    Got {
+        life: u32,
+    },
+    /// A step that a whole team takes together.
+    Roll(Call),
     /// So many pieces of this life are in place.
     Placed {
         life: u32,
@@ -77,7 +94,7 @@ pub(crate) struct PortFacts {
 }
 
 impl Party {
-    pub(super) fn this(shared: &Shared, device: usize) -> Self {
+    pub fn this(shared: &Shared, device: usize) -> Self {
         let mut party = Self {
             host: shared.host.name.clone(),
             device: shared.devices.name(device),

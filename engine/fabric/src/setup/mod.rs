@@ -8,6 +8,7 @@ mod channel;
 mod connect;
 mod dial;
 mod door;
+mod greeting;
 mod handle;
 mod messages;
 mod plan;
@@ -20,7 +21,11 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 pub use accept::Listener;
 pub(crate) use channel::{Channel, Ending};
 pub use connect::Connecting;
-pub(crate) use messages::{Message, Party};
+pub(crate) use dial::Dial;
+pub(crate) use door::Door;
+pub(crate) use greeting::{Caller, welcome};
+pub(crate) use handle::Invitation;
+pub(crate) use messages::{Hello, Message, Party};
 pub(crate) use plan::{End, Path, Plan, STANDBY_KEY};
 
 use crate::link::Registrar;
@@ -71,7 +76,7 @@ fn new_socket(address: std::net::SocketAddr, settings: &Settings) -> std::io::Re
 }
 
 /// What to say once set-up has taken too long.
-fn overdue(started: Instant, settings: &Settings, waiting_for: &str) -> Option<String> {
+pub(crate) fn overdue(started: Instant, settings: &Settings, waiting_for: &str) -> Option<String> {
     let limit = settings.setup_timeout;
     (started.elapsed() >= limit).then(|| {
         format!(

@@ -26,8 +26,8 @@ impl End {
     }
 }
 
-/// Pairs hold the sender's value first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Pairs hold the sender's value first. The default plan has only the socket.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// The ports of each end's device, in the order of their keys.
     members: [Vec<u8>; 2],
@@ -76,7 +76,7 @@ impl Plan {
     }
 
     /// `None` for a TCP connection. The error says why the two devices cannot meet.
-    pub(super) fn make(hello: &Hello, receiver: &Party, settings: &Settings) -> Result<Option<Self>, String> {
+    pub fn make(hello: &Hello, receiver: &Party, settings: &Settings) -> Result<Option<Self>, String> {
         let sender = &hello.party;
         match (sender.is_rdma(), receiver.is_rdma()) {
             (false, false) => return Ok(None),

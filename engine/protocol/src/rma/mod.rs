@@ -7,12 +7,14 @@
 mod batch;
 mod manifest;
 mod origin;
+mod sums;
 mod target;
 
 use serde::{Deserialize, Serialize};
 
 pub use manifest::{Add, Manifest};
 pub use origin::Origin;
+pub use sums::{Doubt, Sum, Sums};
 pub use target::Target;
 
 use crate::{Outlet, StrandId, Wire};
@@ -53,6 +55,13 @@ pub struct Operation {
     pub transfer: Transfer,
     /// Its signal, if it is weak or strong.
     pub add: Add,
+}
+
+impl Operation {
+    pub fn lies_in(&self, window: u32) -> bool {
+        let Transfer { local, remote, len } = self.transfer;
+        len > 0 && (local.window == window || remote.window == window)
+    }
 }
 
 pub trait OriginWire: Outlet {

@@ -13,14 +13,14 @@ use braid_protocol::net::KEYS;
 use nccl_plugin_api::net::{Memory, MemoryKind};
 use nccl_plugin_api::{ErrorKind, Result};
 
-use super::About;
-use super::ferry::Ferry;
-use super::joint::Joint;
-use crate::rdma::{Range, Registration};
+use super::Messages;
+use crate::ferry::{Cargo, Ferry, Stop, Way};
+use crate::link::{About, Joint};
+use crate::rdma::{Loopback, Range, Registration};
 use crate::setup::STANDBY_KEY;
 
 /// Registers memory for one end of a link.
-pub struct Registrar(pub(super) Arc<Joint>);
+pub struct Registrar(pub(crate) Arc<Joint<Messages>>);
 
 /// Registered memory. The default one is empty.
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl Keys {
 
 /// Held for all slow work on a link's memory, and taken before the link's own lock.
 #[derive(Default)]
-pub(super) struct Registry {
+pub(crate) struct Registry {
     /// By region id, less one.
     entries: Vec<Option<Entry>>,
     free: Vec<u32>,
@@ -69,11 +69,11 @@ pub(super) struct Registry {
     standby_lacks_keys: bool,
     /// A bit for each key's place whose port has been given a loopback for flushes.
     flushable: u16,
-    pub ferry: Ferry,
+    ferry: Ferry,
     device_regions: usize,
 }
 
-pub(super) struct Entry {
+struct Entry {
     address: usize,
     len: usize,
     kind: MemoryKind,
@@ -130,22 +130,48 @@ impl Registry {
         about.plan.members(about.end).nth(place).or(self.standby)
     }
 
-    pub fn entry(&mut self, region: u32) -> Option<&mut Entry> {
+    fn entry(&mut self, region: u32) -> Option<&mut Entry> {
         self.entries.get_mut((region as usize).checked_sub(1)?)?.as_mut()
     }
 
-    /// A region of device memory, and its address.
-    pub fn any_device_memory(&mut self) -> Option<(&mut Entry, u64)> {
-        let entry = self.entries.iter_mut().flatten().find(|entry| entry.kind == MemoryKind::Device)?;
-        let address = entry.address as u64;
-        Some((entry, address))
+    /// Reaches device memory, by the `preferred` port if it can, and gives what was fetched.
+    pub fn ferry(
+        &mut self,
+        stop: Stop,
+        cargo: &Cargo,
+        preferred: Option<usize>,
+        about: &About,
+    ) -> std::result::Result<Vec<u8>, String> {
+        let entry =
+            (stop.region as usize).checked_sub(1).and_then(|index| self.entries.get_mut(index)?.as_mut());
+        let entry = entry
+            .filter(|it| it.is_device_memory(stop.address, stop.len as usize))
+            .ok_or("a buffer lies outside its registration")?;
+        let mut key = |_, port| Ok(entry.on(port, about)?.region.remote_key);
+        self.ferry.cross(&[stop], cargo, preferred, &mut way(about, &mut key))
+    }
+
+    /// Pushes home what a port wrote to the GPU, if it can. Otherwise the next flush by any port must do.
+    fn flush_through(&mut self, port: usize, about: &About) {
+        let mut entries = self.entries.iter_mut().flatten();
+        let Some(entry) = entries.find(|entry| entry.kind == MemoryKind::Device) else { return };
+        let stop = Stop { region: 0, address: entry.address as u64, len: 1 };
+        let mut key = |_, port| Ok(entry.on(port, about)?.region.remote_key);
+        if let Err(why) = self.ferry.by_nic(port, &[stop], &Cargo::Fetch, &mut way(about, &mut key)) {
+            log::debug!("{} cannot flush device memory: {why}", about.ports()[port]);
+        }
     }
 }
 
-impl Joint {
+fn way<'a>(about: &'a About, key: crate::ferry::Keys<'a>) -> Way<'a> {
+    let (shared, who, abandoned) = (&*about.shared, &about.ends, &about.abandoned);
+    Way { shared, who, class: about.class(), near: about.plan.members(about.end).collect(), abandoned, key }
+}
+
+impl Joint<Messages> {
     /// Gives a standby's port the spare key of every region.
     pub fn adopt(&self, port: usize) -> std::result::Result<(), String> {
-        let mut registry = self.registry.lock();
+        let mut registry = self.stores.lock();
         if (registry.standby == Some(port) && !registry.standby_lacks_keys)
             || self.about.plan.members(self.about.end).any(|member| member == port)
         {
@@ -159,7 +185,7 @@ impl Joint {
             entry.as_mut().map_or(Ok(Keys::default()), |it| it.keys(Some(port), &self.about))
         };
         let keys = registry.entries.iter_mut().map(keys).collect::<std::result::Result<Vec<_>, _>>()?;
-        self.with_end(|end| end.wires.regions[1..].copy_from_slice(&keys));
+        self.with_end(|end| end.wires.load.regions[1..].copy_from_slice(&keys));
         (registry.standby, registry.standby_lacks_keys) = (Some(port), false);
         registry.flushable &= !(1 << STANDBY_KEY);
         self.prepare_flushes(&mut registry);
@@ -186,6 +212,23 @@ impl Joint {
         }
         registry.standby_lacks_keys = true;
         Ok(own)
+    }
+
+    /// If this fails, the first flush goes by the ferry and tries again.
+    pub fn give_loopback(&self, place: usize, port: usize) {
+        let about = &self.about;
+        match Loopback::new(&about.ports()[port], 1, about.plan.class, &about.shared.settings) {
+            Ok(loopback) => {
+                _ = self.with_end(|end| end.core.flusher.install(place, loopback, &mut end.wires))
+            }
+            Err(why) => about.shared.path_lines.warn(|| {
+                format!(
+                    "{}: {} cannot flush GPU memory, so flushes take a slower way: {why}",
+                    about.ends,
+                    about.ports()[port]
+                )
+            }),
+        }
     }
 
     /// Gives each port in use a loopback, once this end receives into device memory.
@@ -218,7 +261,7 @@ impl Registrar {
         })?;
         let mut entry = Entry { address, len, kind, dma_buf, registrations: Vec::new() };
 
-        let mut registry = joint.registry.lock();
+        let mut registry = joint.stores.lock();
         let keys = joint.keys_of_new(&mut entry, &mut registry).map_err(fail)?;
         let id = registry.free.pop().unwrap_or_else(|| {
             registry.entries.push(None);
@@ -226,8 +269,8 @@ impl Registrar {
         });
         registry.entries[id as usize - 1] = Some(entry);
         joint.with_end(|end| {
-            end.wires.regions.resize(registry.entries.len() + 1, Keys::default());
-            end.wires.regions[id as usize] = keys;
+            end.wires.load.regions.resize(registry.entries.len() + 1, Keys::default());
+            end.wires.load.regions[id as usize] = keys;
         });
         let device = kind == MemoryKind::Device;
         registry.device_regions += usize::from(device);
@@ -241,17 +284,17 @@ impl Registrar {
             return;
         }
         self.0.with_end(|end| {
-            if end.core.uses(region.id) || end.flusher.uses(region.id) {
-                end.core.link().fail(Failure::Deregistered, &mut end.wires);
+            if end.core.uses(region.id) {
+                end.core.half.link().fail(Failure::Deregistered, &mut end.wires);
                 self.0.about.abandoned.store(true, Ordering::Relaxed);
             }
         });
         // This waits for a ferry that is out.
-        let mut registry = self.0.registry.lock();
+        let mut registry = self.0.stores.lock();
         if registry.entry(region.id).is_none() {
             return;
         }
-        self.0.with_end(|end| end.wires.regions[region.id as usize] = Keys::default());
+        self.0.with_end(|end| end.wires.load.regions[region.id as usize] = Keys::default());
         registry.entries[region.id as usize - 1] = None;
         registry.free.push(region.id);
         registry.device_regions -= usize::from(region.device);

@@ -3,17 +3,20 @@
 //! Each marked write and each control frame takes one of the peer's receives. We send none without a credit for
 //! it, so a peer whose CPU is stopped never makes its NIC look dead.
 
+mod batches;
+mod messages;
+
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
 use braid_ffi::verbs::{
     Block, Capacity, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status,
 };
-use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, Part, Piece};
+use braid_protocol::net::Piece;
 use braid_protocol::{Activity, Endpoint, Event, Frame};
 
 use super::address::Addressed;
-use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT, OFFER_BYTES};
+use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT};
 use super::{Class, Port};
 use crate::settings::Settings;
 
@@ -28,6 +31,7 @@ const BYTES_PER_SIGNAL: u32 = 32 << 10;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StrandSpec {
     pub sends_data: bool,
+    pub shape: Shape,
     pub class: Class,
     /// On a bond, the member to send on, from 1.
     pub member: Option<u8>,
@@ -35,6 +39,22 @@ pub(crate) struct StrandSpec {
     pub draws_label: bool,
     /// Under adaptive routing, the longest write that carries its own mark.
     pub longest_marked: u32,
+}
+
+/// The sizes that suit what a strand carries.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    /// Work requests that can share a doorbell.
+    chain: u32,
+    /// Receives that the receiving end keeps posted.
+    receives: u32,
+    least_depth: u32,
+}
+
+impl Shape {
+    pub const MESSAGES: Self = Self { chain: 16, receives: 256, least_depth: 32 };
+    /// No more manifests may be under way than their ring holds.
+    pub const BATCHES: Self = Self { chain: 256, receives: mailbox::MANIFESTS, least_depth: 64 };
 }
 
 /// The first thing that went wrong.
@@ -66,6 +86,8 @@ pub(crate) struct Strand {
     /// The position of the last frame sent from each outgoing cell.
     frame_positions: [u64; FRAMES_OUT_COUNT],
     frames_sent: usize,
+    /// Manifests written, or read.
+    manifests: u32,
     pub fault: Option<Fault>,
     pub flushed: u32,
     shut: bool,
@@ -78,11 +100,11 @@ impl Strand {
     pub fn new(port: &Port, spec: StrandSpec, settings: &Settings) -> Result<Box<Self>, String> {
         let depth = |wanted: u32| wanted.min(port.nic.limits.queue_depth) / 4 * 4;
         let (sends, receives) =
-            if spec.sends_data { (depth(256), depth(32)) } else { (depth(128), depth(256)) };
-        if sends.min(receives) < 32 {
+            if spec.sends_data { (depth(256), depth(32)) } else { (depth(128), depth(spec.shape.receives)) };
+        if port.nic.limits.queue_depth < spec.shape.least_depth {
             return Err(format!(
-                "its queues hold only {} requests, and 32 are needed",
-                port.nic.limits.queue_depth
+                "its queues hold only {} requests, and {} are needed",
+                port.nic.limits.queue_depth, spec.shape.least_depth
             ));
         }
         let inline_bytes = if settings.use_inline { Self::INLINE_BYTES } else { 0 };
@@ -105,7 +127,10 @@ impl Strand {
             queue.offer_ece();
         }
         Ok(Box::new(Self {
-            chain: SendChain::new(queue.pair.capacity.inline_bytes),
+            chain: SendChain::new(
+                if spec.sends_data { spec.shape.chain as usize } else { 1 },
+                queue.pair.capacity.inline_bytes,
+            ),
             queue,
             block,
             spec,
@@ -123,6 +148,7 @@ impl Strand {
             receives_told: receives.into(),
             frame_positions: [0; FRAMES_OUT_COUNT],
             frames_sent: 0,
+            manifests: 0,
             fault: None,
             flushed: 0,
             shut: false,
@@ -207,7 +233,7 @@ impl Strand {
     }
 
     #[cold]
-    fn failed_call(&mut self, error: &dyn std::fmt::Display) {
+    pub fn failed_call(&mut self, error: &dyn std::fmt::Display) {
         self.fault.get_or_insert_with(|| Fault::Call(error.to_string()));
     }
 
@@ -225,73 +251,9 @@ impl Strand {
         self.post();
     }
 
-    #[inline(always)]
-    pub fn has_room(&mut self) -> bool {
-        self.free_slots() >= 2 + RESERVE && self.has_credit(RESERVE)
-    }
-
-    /// Queues a piece, and gives its position.
-    #[inline(always)]
-    pub fn write(&mut self, piece: Piece, mut local: Local, remote: Remote) -> u64 {
-        if self.chain.room() < 2 {
-            self.ring();
-        }
-        // Only a write with no mark is routed adaptively.
-        if piece.len > self.spec.longest_marked && !matches!(piece.part, Part::Last { .. }) {
-            self.push(Operation::Write(remote), std::mem::replace(&mut local, Local::EMPTY));
-        }
-        self.push(Operation::MarkedWrite(remote, piece.mark()), local);
-        self.credits_used += 1;
-        self.unsignalled_bytes += piece.len;
-        if self.unsignalled_bytes >= BYTES_PER_SIGNAL {
-            self.signal();
-        }
-        self.activity.posted
-    }
-
     /// Somewhere valid for a write of no bytes. Not every NIC skips the check.
     pub fn nowhere(&self) -> Remote {
         self.in_mailbox(mailbox::SCRATCH)
-    }
-
-    /// Writes a group's offers. `keys` gives a region's, and whether any but the first is in use.
-    #[inline(always)]
-    pub fn write_offers<'k>(
-        &mut self,
-        group: u64,
-        buffers: &[Buffer],
-        keys: impl Fn(u32) -> (&'k [u32; KEYS], bool),
-    ) -> bool {
-        if self.free_slots() <= RESERVE {
-            return false;
-        }
-        let (at, count) = (mailbox::offers_at(group), buffers.len().try_into().unwrap_or(u8::MAX));
-        let mut len = 0;
-        for (before, buffer) in (0..).step_by(OFFER_BYTES).zip(buffers) {
-            let (keys, wide) = keys(buffer.region);
-            mailbox::store_offer(self.block.array(at + before as usize), (group, count), buffer, keys, wide);
-            len = before + mailbox::NARROW_BYTES * if wide { 2 } else { 1 };
-        }
-        self.push(Operation::Write(self.in_mailbox(at)), self.own(at, len));
-        if self.activity.posted - self.activity.signalled >= self.offers_per_signal {
-            self.signal();
-        }
-        self.post();
-        true
-    }
-
-    #[inline(always)]
-    pub fn read_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        mailbox::load_offer(self.block.array(mailbox::offers_at(group)), group, &mut into[0])
-            && (into[0].count == 1 || self.read_other_offers(group, into))
-    }
-
-    #[inline(never)]
-    fn read_other_offers(&self, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        let count = usize::from(into[0].count);
-        let cell = |index| self.block.array(mailbox::offers_at(group) + index * OFFER_BYTES);
-        (2..=GROUP_SIZE).contains(&count)
-            && (1..count).all(|index| mailbox::load_offer(cell(index), group, &mut into[index]))
     }
 
     pub fn probe(&mut self, full: bool) {

@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use braid_ffi::verbs::{Operation, Remote};
-use braid_protocol::link::Failure;
+
 use braid_protocol::net::{Buffer, GROUPS, KEYS};
 
-use super::About;
-use super::ferry::LOOPBACK_LIMIT;
-use super::jobs::Job;
-use super::wires::Wires;
+use super::Messages;
+use super::load::Errand;
+use crate::link::{About, Job, Wires};
 use crate::rdma::Loopback;
 
 const POLLS_PER_LOOK: u32 = 256;
@@ -28,7 +27,6 @@ pub(super) struct Flusher {
     done: u64,
     polls: u32,
     waiting_since: Option<Instant>,
-    pub failure: Option<Failure>,
 }
 
 struct Flush {
@@ -46,21 +44,11 @@ impl Flusher {
             strands_at[about.plan.key(path, about.end)] |= 1 << (strand % 64);
         }
         let (loopbacks, pending) = (Default::default(), VecDeque::new());
-        Self {
-            loopbacks,
-            strands_at,
-            recent: None,
-            ever: 0,
-            pending,
-            done: 0,
-            polls: 0,
-            waiting_since: None,
-            failure: None,
-        }
+        Self { loopbacks, strands_at, recent: None, ever: 0, pending, done: 0, polls: 0, waiting_since: None }
     }
 
     /// Puts a loopback in its place. Reads on the one before are made again.
-    pub fn install(&mut self, place: usize, loopback: Box<Loopback>, wires: &mut Wires) {
+    pub fn install(&mut self, place: usize, loopback: Box<Loopback>, wires: &mut Wires<Messages>) {
         self.pending.reserve(GROUPS);
         self.abandon(place, wires);
         self.loopbacks[place] = Some(loopback);
@@ -72,7 +60,7 @@ impl Flusher {
         self.ever |= strands;
     }
 
-    pub fn start(&mut self, buffer: Buffer, wires: &mut Wires) -> u64 {
+    pub fn start(&mut self, buffer: Buffer, wires: &mut Wires<Messages>) -> u64 {
         // With no arrival to go by, any port may have written the buffer.
         let arrived_by = self.recent.take().unwrap_or(self.ever);
         // A fenced strand may have written part of a piece. That must land before its buffer is used again.
@@ -80,12 +68,12 @@ impl Flusher {
         let number = self.done + self.pending.len() as u64;
         let mut flush = Flush { buffer, reads: [0; KEYS], detours: 0 };
         for place in (0..KEYS).filter(|&place| self.strands_at[place] & strands != 0) {
-            let keys = &wires.regions[buffer.region as usize];
+            let keys = &wires.load.regions[buffer.region as usize];
             let remote = Remote { address: buffer.address, key: keys.remote[place] };
             match self.loopbacks[place]
                 .as_mut()
                 .filter(|_| keys.places & 1 << place != 0)
-                .map(|loopback| loopback.post(Operation::Read(remote), 1))
+                .map(|loopback| loopback.queue(Operation::Read(remote), 0, 1).and_then(|()| loopback.ring()))
             {
                 Some(Ok(position)) => flush.reads[place] = position,
                 _ => flush.detour(number, place, wires),
@@ -95,7 +83,7 @@ impl Flusher {
         number
     }
 
-    pub fn is_done(&mut self, number: u64, wires: &mut Wires) -> bool {
+    pub fn is_done(&mut self, number: u64, wires: &mut Wires<Messages>) -> bool {
         while number >= self.done {
             let Some(oldest) = self.pending.front() else { break };
             let Some(place) = oldest.reads.iter().position(|&read| read != 0) else {
@@ -121,11 +109,11 @@ impl Flusher {
     fn is_overdue(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
         self.polls.is_multiple_of(POLLS_PER_LOOK)
-            && self.waiting_since.get_or_insert_with(Instant::now).elapsed() >= LOOPBACK_LIMIT
+            && self.waiting_since.get_or_insert_with(Instant::now).elapsed() >= Loopback::LIMIT
     }
 
     /// Gives up a loopback, and hands its reads to the ferry.
-    fn abandon(&mut self, place: usize, wires: &mut Wires) {
+    fn abandon(&mut self, place: usize, wires: &mut Wires<Messages>) {
         self.loopbacks[place] = None;
         for (number, flush) in (self.done..).zip(&mut self.pending) {
             if std::mem::take(&mut flush.reads[place]) != 0 {
@@ -150,8 +138,8 @@ impl Flusher {
 
 impl Flush {
     #[cold]
-    fn detour(&mut self, number: u64, place: usize, wires: &mut Wires) {
+    fn detour(&mut self, number: u64, place: usize, wires: &mut Wires<Messages>) {
         self.detours += 1;
-        wires.add_job(Job::Flush { number, place, buffer: self.buffer });
+        wires.add_job(Job::Errand(Errand::Flush { number, place, buffer: self.buffer }));
     }
 }

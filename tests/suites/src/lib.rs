@@ -8,6 +8,7 @@ mod channel;
 mod child;
 pub mod drill;
 mod namespace;
+pub mod parking;
 pub mod rma;
 pub mod transfer;
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use braid_host::one_sided::{Team, Window};
 use braid_host::rma::{Config, Context, MR_SIGNAL_NEVER_RESET, MR_STRICT_ORDER, Request, Signal, Transfer};
 use braid_host::{Buffer, Memory, Result, wait};
+use braid_rig::cuda::Double;
 use serde::{Deserialize, Serialize};
 
 /// The words in [`Member::signals`].
@@ -18,6 +19,8 @@ pub enum Kind {
     Device,
     /// The same, registered by its descriptor.
     DmaBuf,
+    /// Device memory of the CUDA double's, which the parent must have built.
+    Cuda,
     /// Host memory that is called device memory, as NCCL may call a host-NUMA allocation.
     HostAsDevice,
 }
@@ -26,7 +29,11 @@ impl Kind {
     /// A zeroed window. Collective.
     pub fn window(self, team: &Team, len: usize, flags: u64) -> Result<Window> {
         let on_host = matches!(self, Self::Host | Self::HostAsDevice);
-        let buffer = if on_host { Buffer::host(len) } else { Buffer::device(len) }?;
+        let mut buffer = if on_host { Buffer::host(len) } else { Buffer::device(len) }?;
+        if let (Self::Cuda, Some(fd)) = (self, buffer.fd()) {
+            let address = Double::load().and_then(|double| double.adopt(fd)).unwrap();
+            buffer = buffer.mapped_at(address);
+        }
         let memory = match (self, buffer.fd()) {
             (Self::Host, _) => Memory::Host,
             (Self::DmaBuf, Some(fd)) => Memory::DmaBuf { fd, offset: 0 },

@@ -15,6 +15,7 @@
 //! crew.finish();
 //! ```
 
+pub mod drill;
 mod member;
 mod rank;
 pub mod stream;
@@ -30,7 +31,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::transfer::{Line, strand_bytes};
+use crate::transfer::Line;
 use crate::{Body, Child, Process};
 
 /// The table that every rank loads.
@@ -178,8 +179,21 @@ impl Logs {
         self.0.iter().flatten().filter(|line| line.warning).map(|line| line.text.as_str()).collect()
     }
 
-    /// The payload that a rank's closing lines count on the paths whose name contains `name`.
-    pub fn carried(&self, rank: usize, name: &str) -> u64 {
-        strand_bytes(self.lines_with(rank, ""), name)
+    /// The payload of a rank's own operations, as [`payload`] counts it.
+    pub fn carried(&self, rank: usize, transport: &str) -> u64 {
+        self.lines_with(rank, "").map(|line| payload(line, transport)).sum()
     }
+}
+
+pub const RDMA: &str = "RDMA";
+pub const TCP: &str = "TCP";
+pub const COPY_ENGINES: &str = "copy engines";
+pub const ANY: &str = "";
+
+/// What `line` counts for one transport or for [`ANY`], if it is the closing line of a lane.
+pub fn payload(line: &str, transport: &str) -> u64 {
+    let Some((_, counts)) = line.split_once("a lane carried") else { return 0 };
+    let unit = format!(" bytes by {transport}");
+    let number_before = |(end, _)| counts[..end].rsplit(' ').next()?.parse::<u64>().ok();
+    counts.match_indices(&unit).filter_map(number_before).sum()
 }

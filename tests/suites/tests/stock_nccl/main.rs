@@ -5,6 +5,8 @@ mod cuda_double;
 mod fake_verbs;
 mod one_sided_rig;
 mod rig;
+mod rma;
+mod rma_copies;
 mod soft_roce;
 mod tcp;
 

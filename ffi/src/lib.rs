@@ -7,6 +7,7 @@ mod dl;
 pub mod generated;
 pub mod memory;
 pub mod net;
+pub mod numa;
 pub mod verbs;
 
 use std::io;

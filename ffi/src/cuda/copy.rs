@@ -21,7 +21,7 @@ function_table! {
     }
 }
 
-const STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 /// The driver clamps it. Streams of unlike priority do not share a hardware queue, and the user's is waiting for us.
 const HIGHEST_PRIORITY: c_int = -100;
 const SOURCE_IN_STREAM_ORDER: c_int = 1;

@@ -50,11 +50,18 @@ impl Device {
     /// The GPU that holds `address`.
     pub fn holding(address: u64) -> Result<Arc<Self>, CudaError> {
         let calls = DeviceCalls::load(LIBRARY).map_err(CudaError::Load)?;
-        let (mut ordinal, mut handle, mut context) = (0, 0, null_mut());
+        let mut ordinal: c_int = 0;
+        let place = (&raw mut ordinal).cast();
+        // SAFETY: this attribute is an integer.
+        unsafe { call!(calls, cuPointerGetAttribute(place, POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)) }?;
+        Self::numbered(ordinal)
+    }
+
+    pub(super) fn numbered(ordinal: c_int) -> Result<Arc<Self>, CudaError> {
+        let calls = DeviceCalls::load(LIBRARY).map_err(CudaError::Load)?;
+        let (mut handle, mut context) = (0, null_mut());
         // SAFETY: each result points at a variable of the type that the call writes.
         unsafe {
-            let place = (&raw mut ordinal).cast();
-            call!(calls, cuPointerGetAttribute(place, POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))?;
             call!(calls, cuDeviceGet(&mut handle, ordinal))?;
             call!(calls, cuDevicePrimaryCtxRetain(&mut context, handle))?;
         }

@@ -1,13 +1,15 @@
-//! Just enough of the CUDA driver to copy device memory, and to share it between processes.
+//! Just enough of the CUDA driver to allocate and copy device memory, and to share it between processes.
 //!
 //! Any of these calls can block for as long as a kernel waits, so make them on a thread that nobody needs.
 
+mod allocation;
 mod copy;
 mod device;
 mod mapping;
 
 use std::ffi::{c_int, c_void};
 
+pub use allocation::{DeviceMemory, Gpu, Mapped};
 pub use copy::{Copier, Stretch};
 pub use device::Device;
 pub use mapping::{Mapping, Segment};

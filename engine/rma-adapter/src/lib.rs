@@ -5,6 +5,7 @@ mod context;
 mod spin;
 
 use std::ffi::CStr;
+use std::marker::PhantomData;
 use std::task::Poll;
 
 use braid_fabric::Fabric;
@@ -15,7 +16,16 @@ use nccl_plugin_api::net::{Handle, Memory, Properties};
 use nccl_plugin_api::one_sided::{Nccl, OneSided, Roster, Window, WindowOptions};
 use nccl_plugin_api::rma::{Config, Place, Request, Rma, Route, Signal, Transfer};
 
-pub struct Braid(Fabric);
+/// What a library has to say to an NCCL release, before the fabric opens.
+pub trait Greeting: Send + Sync + 'static {
+    fn greet(_: &Nccl) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Greeting for () {}
+
+pub struct Braid<G = ()>(Fabric, PhantomData<G>);
 
 pub struct Team {
     ranks: engine::Team,
@@ -34,15 +44,16 @@ fn place(place: Place) -> engine::Place {
     engine::Place { window: window(place.window), offset: place.offset }
 }
 
-impl OneSided for Braid {
+impl<G: Greeting> OneSided for Braid<G> {
     const NAME: &'static CStr = c"Braid";
 
     type Listener = Listener;
     type Team = Team;
     type Context = Context;
 
-    fn open(_: &Nccl) -> Result<Self> {
-        Fabric::open().map(Self)
+    fn open(nccl: &Nccl) -> Result<Self> {
+        G::greet(nccl)?;
+        Ok(Self(Fabric::open()?, PhantomData))
     }
 
     fn devices(&self) -> usize {
@@ -84,7 +95,7 @@ impl OneSided for Braid {
     }
 }
 
-impl Rma for Braid {
+impl<G: Greeting> Rma for Braid<G> {
     /// All of NCCL's contexts share one lane. That orders more than NCCL asks, and saves queue pairs.
     fn create_context(team: &Team, config: &Config) -> Result<Context> {
         let &Config { traffic_class, stride, .. } = config;

@@ -13,7 +13,7 @@ macro_rules! settings {
     ($group:ident: $($field:ident: $type:ty = $name:literal, $default:literal $(, $range:expr)? => $meaning:literal;)*) => {
         #[derive(Clone, Debug)]
         pub struct $group {
-            $(#[doc = $meaning] pub $field: $type,)*
+            $(#[doc = concat!("`", $name, "`. ", $meaning)] pub $field: $type,)*
         }
 
         impl $group {
@@ -92,6 +92,18 @@ settings! { Settings:
     merge_level: Option<String> = "NCCL_NET_MERGE_LEVEL", "" => "Likewise.";
 }
 
+settings! { Gin:
+    threads: Option<u8> = "BRAID_GIN_THREADS", "", 1..=16
+        => "[Progress threads](gin.md#threads) for each GIN connection. Unset, one for every 32 contexts, up to 4 and to a quarter of the CPUs that they may use. The lowest value among the ranks holds.";
+    pin: bool = "BRAID_GIN_PIN", "1" => "0 leaves those threads, and their queues, wherever the kernel puts them.";
+    spin_micros: u32 = "BRAID_GIN_SPIN_US", "2000"
+        => "How long such a thread polls after its last work, before it starts to [nap](gin.md#idle-threads).";
+    abort_on_error: bool = "BRAID_ABORT_ON_ERROR", "0" => "";
+    kind: Option<u8> = "NCCL_GIN_TYPE", "" => "4 selects Braid's [GIN queues](gin.md), and 2 NCCL's proxy over the RMA plugin.";
+    depth: Option<u32> = "NCCL_GIN_PROXY_QUEUE_SIZE", "", 1..=1 << 20
+        => "The depth of each GIN queue, rounded up to a power of two. Unset, the application's, [within a budget](gin.md#memory).";
+}
+
 settings! { Recording:
     directory: Option<String> = "BRAID_DIR", ""
         => "Where [records](profiler.md#where-it-writes) go. Unset, each job gets a directory under `./braid-records`.";
@@ -123,6 +135,15 @@ const NOT_APPLICABLE: &[(&str, &str)] = &[
 pub fn environment() -> Vec<(String, String)> {
     let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect()
+}
+
+impl Gin {
+    pub fn from_environment() -> Result<Self, String> {
+        let mut reader = Reader { variables: &environment(), warnings: Vec::new(), errors: Vec::new() };
+        let gin = Self::read_table(&mut reader);
+        reader.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        if reader.errors.is_empty() { Ok(gin) } else { Err(reader.errors.join("; ")) }
+    }
 }
 
 impl Recording {
@@ -164,8 +185,11 @@ impl Settings {
                 format!("| `{name}` | {} | {meaning} |\n", if default.is_empty() { "unset" } else { default })
             };
             // A variable that both groups read is described once.
-            let table =
-                Self::TABLE.iter().chain(Recording::TABLE).filter(|(.., meaning)| !meaning.is_empty());
+            let table = Self::TABLE
+                .iter()
+                .chain(Gin::TABLE)
+                .chain(Recording::TABLE)
+                .filter(|(.., meaning)| !meaning.is_empty());
             let rows: String = table.filter(|(name, ..)| name.starts_with(prefix)).map(row).collect();
             format!("| Variable | Default | Meaning |\n|---|---|---|\n{rows}")
         };

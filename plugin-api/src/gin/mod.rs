@@ -6,6 +6,8 @@ use crate::sys::gin as sys;
 
 #[doc(hidden)]
 pub mod export;
+#[doc(hidden)]
+pub mod notice;
 
 /// One of the kinds of device code in NCCL's headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,5 +83,28 @@ macro_rules! export_gin {
 macro_rules! export_gin_proxy {
     ($plugin:ty) => {
         $crate::export_one_sided!($plugin, "ncclGinPlugin_v13": $crate::sys::gin::TableV13 = rma::v13);
+    };
+}
+
+/// Exports an `ncclGinPlugin_v11` that only logs the text that a `fn(&Nccl) -> String` gives, and declines.
+///
+/// NCCL 2.29 knows neither later table, and would pass over the library without a warning.
+#[macro_export]
+macro_rules! export_gin_notice {
+    ($name:expr, $text:expr) => {
+        const _: () = {
+            struct ThisNotice;
+
+            impl $crate::gin::notice::Notice for ThisNotice {
+                const NAME: &'static ::std::ffi::CStr = $name;
+
+                fn text(nccl: &$crate::one_sided::Nccl) -> String {
+                    $text(nccl)
+                }
+            }
+
+            #[unsafe(export_name = "ncclGinPlugin_v11")]
+            static TABLE: $crate::gin::notice::TableV11 = $crate::gin::notice::v11::<ThisNotice>();
+        };
     };
 }

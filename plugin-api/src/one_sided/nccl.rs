@@ -15,7 +15,7 @@ pub struct Nccl {
 
 impl Nccl {
     /// A process can hold several copies of NCCL. The caller is the one that `logger` lies in.
-    pub(super) fn behind(logger: Option<Logger>) -> Self {
+    pub(crate) fn behind(logger: Option<Logger>) -> Self {
         Self { version: logger.and_then(|logger| version_beside(logger as *const c_void)) }
     }
 }

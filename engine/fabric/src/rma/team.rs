@@ -101,6 +101,11 @@ impl Team {
             .map_err(|why| self.hub.error(ErrorKind::Remote, why))
     }
 
+    /// Tells the others that this rank will not come to the collective call that they are in. No later one works.
+    pub fn withdraw(&self, why: impl std::fmt::Display) {
+        self.together.lock().roll.abort(why.to_string());
+    }
+
     /// It is collective, but fails before it meets the others if this rank's memory cannot be registered.
     pub fn register(&self, memory: Memory<'_>, strict: bool) -> Result<Window> {
         let (hub, together) = (&self.hub, &mut *self.together.lock());

@@ -18,6 +18,7 @@ mod builtin;
 mod comm;
 mod context;
 mod error;
+pub mod gin;
 mod library;
 pub mod log;
 mod net;

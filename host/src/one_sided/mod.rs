@@ -16,9 +16,9 @@ pub use team::{Caller, Listener, Team, Window};
 use crate::builtin::{self, LastError};
 use crate::error::{check, required};
 use crate::library::{Library, text};
-use crate::net::int;
+use crate::net::{int, sole};
 use crate::sys::net::Opaque;
-use crate::sys::{Status, gin, rma};
+use crate::sys::{Logger, Status, gin, rma};
 use crate::{Error, Properties, Result, log};
 
 /// One of the one-sided tables.
@@ -78,6 +78,7 @@ struct Loaded {
     table: Table,
     version: Version,
     last_error: Option<LastError>,
+    logger: Logger,
     _library: Library,
 }
 
@@ -112,6 +113,19 @@ impl Plugin {
         Ok(unsafe { Self::new(library, table, version, last_error) })
     }
 
+    /// Makes the calls seem to come from this `libnccl.so.2`, for a plugin that asks which release is calling.
+    /// Lines then go to that library's logger, and not to [`log`].
+    pub fn called_by(self, nccl: impl AsRef<Path>) -> Result<Self> {
+        const LOGGER: &str = "_Z12ncclDebugLog17ncclDebugLogLevelmPKciS1_z";
+        let nccl = nccl.as_ref().to_string_lossy();
+        let failed = |reason| Error::Load { name: format!("NCCL's logger from {nccl}"), reason };
+        let (library, last_error) = builtin::open(&nccl).map_err(failed)?;
+        let logger = builtin::hidden_symbol(&library, LOGGER).map_err(failed)?;
+        // SAFETY: the symbol's name spells out this signature, and the library stays loaded.
+        let logger = unsafe { std::mem::transmute::<NonNull<c_void>, Logger>(logger) };
+        Ok(Self(Arc::new(Loaded { last_error, logger, ..sole(self.0, "the plugin is in use")? })))
+    }
+
     /// # Safety
     /// `table` is a table of `version` in `library`.
     unsafe fn new(
@@ -129,7 +143,13 @@ impl Plugin {
                 Version::GinV14 => Table::GinV14(table.cast().read()),
             }
         };
-        Self(Arc::new(Loaded { table, version, last_error, _library: library }))
+        Self(Arc::new(Loaded {
+            table,
+            version,
+            last_error,
+            logger: log::braid_host_logger,
+            _library: library,
+        }))
     }
 
     /// The name that NCCL logs.
@@ -147,7 +167,7 @@ impl Plugin {
     pub fn init(&self, comm_id: u64) -> Result<Communicator> {
         let (init, mut raw) = (required("init", common!(self, init))?, ptr::null_mut());
         // SAFETY: the pointer is to a local, and the logger lasts for ever.
-        self.check("init", unsafe { init(&mut raw, comm_id, Some(log::braid_host_logger)) })?;
+        self.check("init", unsafe { init(&mut raw, comm_id, Some(self.0.logger)) })?;
         Ok(Communicator(Object::new(self, raw, "finalize", common!(self, finalize))))
     }
 

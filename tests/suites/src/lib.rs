@@ -7,6 +7,7 @@ pub mod cases;
 mod channel;
 mod child;
 pub mod drill;
+pub mod gin;
 mod namespace;
 pub mod parking;
 pub mod rma;

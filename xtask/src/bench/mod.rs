@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: Braid beside NCCL's own transports, in the same run.
 
 mod callgrind;
+mod gin;
 mod instructions;
 mod paths;
 
@@ -20,7 +21,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 3] = [
+const GROUPS: [Group; 4] = [
     Group {
         name: "tcp",
         rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
@@ -41,6 +42,13 @@ const GROUPS: [Group; 3] = [
         about: "Bonds, fused rails and lost rails, on Soft-RoCE in the lab guest, beside NCCL's IB",
         run: paths::run,
         inside: Some(paths::inside),
+    },
+    Group {
+        name: "gin",
+        rows: &gin::ROWS,
+        about: "Braid's GIN queues, beside NCCL's proxy over Braid's RMA plugin. The CPU plays the kernels",
+        run: gin::run,
+        inside: None,
     },
 ];
 

@@ -66,6 +66,7 @@ fn kernel_layouts(version: &str) -> Result<PathBuf> {
 #[derive(Clone, Debug)]
 pub struct Job {
     version: String,
+    gin_headers: Option<String>,
     nodes: usize,
     ranks_per_node: usize,
     steps: String,
@@ -90,6 +91,7 @@ impl Job {
     pub fn on(network: &str, nodes: usize, ranks_per_node: usize) -> Self {
         let job = Self {
             version: wheel::NCCL_VERSION.into(),
+            gin_headers: None,
             nodes,
             ranks_per_node,
             steps: NET_STEPS.into(),
@@ -104,6 +106,11 @@ impl Job {
     /// Sets NCCL's release.
     pub fn version(self, version: &str) -> Self {
         Self { version: version.into(), ..self }
+    }
+
+    /// Has the GIN steps play an application that was built with an older release's headers.
+    pub fn gin_headers(self, version: &str) -> Self {
+        Self { gin_headers: Some(version.into()), ..self }
     }
 
     /// Sets the driver's steps, with spaces between them.
@@ -177,7 +184,10 @@ impl Job {
         command.env(SEARCH_PATH, &folders);
         command.envs(self.variables.iter().map(|(name, value)| (name, merged(name, value))));
         if self.steps.contains("gin") {
-            command.env("SIM_GIN_DEVICE", gin_device::library(&self.version)?);
+            command.env(
+                "SIM_GIN_DEVICE",
+                gin_device::library(self.gin_headers.as_ref().unwrap_or(&self.version))?,
+            );
         }
         command.env("SIM_LAYOUT", kernel_layouts(&self.version)?).arg(wheel::libnccl(&self.version)?);
         command.args([self.nodes, self.ranks_per_node].map(|count| count.to_string()));

@@ -40,6 +40,7 @@ const STEPS: &[(&str, Step)] = &[
     ("gin", gin::operations::all),
     ("gin-beside-rma", gin::operations::beside_rma),
     ("gin-barriers", gin::ordering::barriers),
+    ("gin-barriers-beside-rma", gin::operations::barriers_beside_rma),
     ("gin-overtake", gin::ordering::overtake),
     ("gin-loop", gin::faults::stream),
     ("gin-bad", gin::faults::bad_operation),

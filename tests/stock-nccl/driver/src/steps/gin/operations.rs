@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 
 use super::device::{self, Place, Signal};
-use super::{BLANK, Gin, part};
+use super::{BLANK, Gin, ordering, part};
 use crate::rank::Rank;
 use crate::steps::rma;
 
@@ -144,6 +144,22 @@ pub fn all(rank: &mut Rank) -> Result<()> {
 
 /// Takes turns on one thread for as long as host RMA and the zero-SM collectives run on another.
 pub fn beside_rma(rank: &mut Rank) -> Result<()> {
+    repeat_beside_rma(rank, BYTES, turn)
+}
+
+/// The same with barriers of every fence level.
+pub fn barriers_beside_rma(rank: &mut Rank) -> Result<()> {
+    let share = ordering::size()?;
+    repeat_beside_rma(rank, 2 * usize::try_from(rank.ranks)? * share, |gin, _| {
+        ordering::every_fence(gin, share)
+    })
+}
+
+fn repeat_beside_rma(
+    rank: &mut Rank,
+    bytes: usize,
+    turn: impl Fn(&mut Gin, c_int) -> Result<()> + Sync,
+) -> Result<()> {
     const GO_ON: u64 = 2;
     let host_done = AtomicBool::new(false);
     let kernel = |gin: &mut Gin| {
@@ -161,7 +177,7 @@ pub fn beside_rma(rank: &mut Rank) -> Result<()> {
         }
         anyhow::Ok(())
     };
-    Gin::with(rank, BYTES, |gin, rank| {
+    Gin::with(rank, bytes, |gin, rank| {
         // Either side's failure would leave the other waiting.
         std::thread::scope(|scope| {
             scope.spawn(|| kernel(gin).unwrap_or_else(|error| crate::fail(&error)));

@@ -12,7 +12,7 @@ use crate::steps::{drill, setting};
 const PIECES: usize = 8;
 
 /// `SIM_COUNT` words, as bytes.
-fn size() -> Result<usize> {
+pub(super) fn size() -> Result<usize> {
     Ok(4 * setting("SIM_COUNT")?.unwrap_or(131_072))
 }
 
@@ -25,14 +25,19 @@ pub fn barriers(rank: &mut Rank) -> Result<()> {
             println!("gin-barriers: this release has no fences");
             return Ok(());
         }
-        for scope in [gin.facts.contexts - 1, ALL] {
-            for fence in [PUT_FENCE, GET_FENCE, PUT_FENCE | GET_FENCE] {
-                fenced(gin, share, scope, fence)
-                    .with_context(|| format!("after fence {fence} on context {scope}"))?;
-            }
-        }
-        Ok(())
+        every_fence(gin, share)
     })
+}
+
+/// It needs windows of two shares for each rank.
+pub(super) fn every_fence(gin: &mut Gin, share: usize) -> Result<()> {
+    for scope in [gin.facts.contexts - 1, ALL] {
+        for fence in [PUT_FENCE, GET_FENCE, PUT_FENCE | GET_FENCE] {
+            fenced(gin, share, scope, fence)
+                .with_context(|| format!("after fence {fence} on context {scope}"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Each rank in turn comes late. The others may not leave before it has said that it is coming.

@@ -79,7 +79,7 @@ impl TargetWire for Wires<Batches> {
         }
     }
 
-    /// The completion has shown writes to host memory, and the ferry leaves nothing to flush.
+    /// A completion, even a flushed one, has shown writes to host memory, and the ferry leaves nothing to flush.
     #[inline]
     fn wrote(&mut self, id: StrandId) {
         if let Some(slot) = self.slots.get(usize::from(id)).filter(|_| self.load.windows.has_device_memory) {
@@ -89,9 +89,6 @@ impl TargetWire for Wires<Batches> {
 
     #[inline]
     fn apply(&mut self, adds: &[Add]) {
-        if self.fenced != 0 {
-            self.mark_fenced_ports();
-        }
         let load = &mut self.load;
         for &add in adds {
             let is_next = load.dirty == 0 && load.due.is_empty() && !load.hub.applier.is_busy();
@@ -100,17 +97,6 @@ impl TargetWire for Wires<Batches> {
                 Some((entry, address)) if entry.is_host => unsafe { add_in_host_memory(address, add.amount) },
                 _ => load.due.push(add),
             }
-        }
-    }
-}
-
-impl Wires<Batches> {
-    /// A fenced strand may have written part of a batch. That must land before the target can reuse the buffer.
-    #[cold]
-    fn mark_fenced_ports(&mut self) {
-        let fenced = std::mem::take(&mut self.fenced);
-        for (_, slot) in self.slots.iter().enumerate().filter(|(id, _)| fenced & 1 << (id % 64) != 0) {
-            self.load.dirty |= 1 << slot.ports[0];
         }
     }
 }

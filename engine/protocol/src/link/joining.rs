@@ -46,6 +46,9 @@ impl Link {
             (Event::Drained, State::Draining(cause)) => {
                 let arrivals = strand.arrivals;
                 strand.state = State::Fenced;
+                if strand.was_ready {
+                    traffic.drained(id, wire);
+                }
                 wire.discard(id);
                 self.tell(Control::Fence { strand: id, arrivals, cause });
                 self.settle(id, traffic, wire);

@@ -124,6 +124,9 @@ pub(crate) trait Traffic<W> {
     /// The peer may lack offers, or their keys for a standby.
     fn offer_again(&mut self, _link: &mut Link, _wire: &mut W) {}
 
+    /// This end of a strand that may have carried traffic has stopped. The peer has yet to hear of it.
+    fn drained(&mut self, _strand: StrandId, _wire: &mut W) {}
+
     /// Both ends of the strand are shut, and the peer took in this many pieces.
     fn fenced(&mut self, _link: &mut Link, _strand: StrandId, _arrivals: u64) -> Result<(), Failure> {
         Ok(())

@@ -88,6 +88,11 @@ impl<W: TargetWire> Traffic<W> for Inbox {
         false
     }
 
+    /// It may have written part of a batch, which must land before a signal lets the buffer be reused.
+    fn drained(&mut self, strand: StrandId, wire: &mut W) {
+        wire.wrote(strand);
+    }
+
     #[inline]
     fn arrived(&mut self, strand: StrandId, piece: Piece, wire: &mut W) -> Result<u32, Failure> {
         if !wire.take_manifest(strand, &mut self.manifest) {

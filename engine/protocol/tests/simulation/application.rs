@@ -1,12 +1,15 @@
 //! The two programs on a link. They call as NCCL does, and reuse each buffer at once.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use braid_protocol::link::Failure;
+use braid_protocol::link::{Config, Failure, Link};
 use braid_protocol::net::{Buffer, BufferId, Receiver, Sender};
 use fastrand::Rng;
 
 use crate::memory::Memory;
+use crate::network::{Network, Side};
+use crate::run::{Layout, Programs};
 use crate::wire::SimulatedWire;
 
 /// What a link is to carry. A message's number is its group's times 8, plus its place there, which is its tag.
@@ -34,6 +37,54 @@ impl Workload {
 
 fn buffer(address: u64, len: u32, message: u64) -> Buffer {
     Buffer { address, len, tag: (message % 8) as i32, region: 0 }
+}
+
+pub struct Messages {
+    pub sending: Sending,
+    pub receiving: Receiving,
+    pub workload: Workload,
+}
+
+impl Programs for Messages {
+    type Workload = Workload;
+
+    fn new(config: Config, layout: &Layout, [near, far]: [SimulatedWire; 2], workload: Workload) -> Self {
+        let (end, unsent, flying) =
+            (Sender::new(config.clone(), layout.longest_tail), Vec::new(), VecDeque::new());
+        let sending = Sending { end, wire: near, next_group: 0, unsent, flying };
+        let (end, flying) = (Receiver::new(config), VecDeque::new());
+        Self { sending, receiving: Receiving { end, wire: far, next_group: 0, flying, bytes: 0 }, workload }
+    }
+
+    fn end(&mut self, side: Side) -> (&mut Link, &mut SimulatedWire) {
+        match side {
+            0 => (&mut self.sending.end.link, &mut self.sending.wire),
+            _ => (&mut self.receiving.end.link, &mut self.receiving.wire),
+        }
+    }
+
+    fn link(&self, side: Side) -> &Link {
+        [&self.sending.end.link, &self.receiving.end.link][side]
+    }
+
+    fn tend(&mut self, side: Side) {
+        match side {
+            0 => self.sending.end.tend(&mut self.sending.wire),
+            _ => self.receiving.end.tend(&mut self.receiving.wire),
+        }
+    }
+
+    fn step(&mut self, side: Side, link: usize, network: &RefCell<Network>) -> Result<bool, Failure> {
+        let memory = |work: &mut dyn FnMut(&mut Memory)| work(&mut network.borrow_mut().memories[link]);
+        match side {
+            0 => self.sending.step(&self.workload, &memory),
+            _ => self.receiving.step(&self.workload, &memory),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.sending.is_done(&self.workload) && self.receiving.is_done(&self.workload)
+    }
 }
 
 pub struct Sending {

@@ -11,6 +11,7 @@ use braid_protocol::{Activity, Cause, Event, Frame, MICROSECOND, Nanos, SECOND};
 use fastrand::Rng;
 
 use crate::memory::{Bytes, Memory};
+use crate::one_sided::{Stretch, Window};
 use crate::socket::Socket;
 
 /// The sender's end of a link is 0, and the receiver's 1. A direction is named for the end that sends in it.
@@ -84,6 +85,9 @@ impl Rail {
 pub enum Work {
     Piece { piece: Piece, source: u64, target: u64, key: u32 },
     Offers(Vec<Offer>),
+    Put(Stretch),
+    Get(Stretch),
+    Manifest { words: Vec<u64>, bytes: u32 },
     Frame(Box<Frame>),
     Probe,
 }
@@ -111,6 +115,7 @@ pub struct QueuePair {
     /// With the time from which each can be polled.
     pub completions: VecDeque<(Nanos, Result<Event, Box<Frame>>)>,
     pub offers: Vec<Vec<Offer>>,
+    pub manifests: VecDeque<Vec<u64>>,
 }
 
 impl QueuePair {
@@ -134,6 +139,7 @@ impl QueuePair {
             last_arrival: 0,
             completions: VecDeque::new(),
             offers: vec![Vec::new(); GROUPS],
+            manifests: VecDeque::new(),
         }
     }
 }
@@ -154,6 +160,8 @@ pub struct Network {
     /// One of each for each link.
     pub memories: Vec<Memory>,
     pub sockets: Vec<Socket>,
+    /// The memory that all one-sided links are aimed at.
+    pub window: Window,
     /// For each link and side, when it next has something to poll for.
     pub stirred: Vec<[Nanos; 2]>,
     pub retransmit_after: Nanos,
@@ -178,6 +186,7 @@ impl Network {
             pairs: Vec::new(),
             memories: Vec::new(),
             sockets: Vec::new(),
+            window: Window::default(),
             stirred: Vec::new(),
             retransmit_after: 4 * SECOND,
             jitter: MICROSECOND / 4,
@@ -245,12 +254,18 @@ impl Network {
         else {
             return;
         };
-        let work = pair.queue[(pair.transmitted - pair.delivered) as usize].0.clone();
-        let bytes = match work {
-            Work::Piece { piece, source, .. } => Some(self.memories[pair.link].read(source, piece.len)),
-            _ => None,
+        let mut work = pair.queue[(pair.transmitted - pair.delivered) as usize].0.clone();
+        let (bytes, len) = match &mut work {
+            Work::Piece { piece, source, .. } => {
+                (Some(self.memories[pair.link].read(*source, piece.len)), piece.len)
+            }
+            Work::Put(stretch) | Work::Get(stretch) => {
+                self.window.read_source(stretch);
+                (None, stretch.len)
+            }
+            _ => (None, 0),
         };
-        let (rail, len) = (&mut self.rails[pair.rail], bytes.map_or(0, |bytes| bytes.len));
+        let rail = &mut self.rails[pair.rail];
         let takes = u64::from(len + HEADER_BYTES) * 8_000 / rail.mbps;
         let out = &mut rail.egress[pair.side][pair.members.0];
         *out = now.max(*out) + takes;
@@ -282,13 +297,18 @@ impl Network {
     }
 
     fn lose(&mut self, happening: Happening) {
-        if let Happening::Arrives { from, to, position, work: Work::Piece { target, .. }, bytes: Some(bytes) } =
-            happening
-            && self.takes(from, to)
-            && position == self.pairs[to].accepted + 1
-            && bytes.len > 4096
-        {
-            self.memories[self.pairs[to].link].write(target, bytes, false);
+        let Happening::Arrives { from, to, position, work, bytes } = happening else { return };
+        let pair = &self.pairs[to];
+        if self.takes(from, to) && position == pair.accepted + 1 {
+            match (work, bytes) {
+                (Work::Piece { target, .. }, Some(bytes)) if bytes.len > 4096 => {
+                    self.memories[pair.link].write(target, bytes, false);
+                }
+                (Work::Put(stretch), _) if stretch.len > 4096 => {
+                    self.window.write_by_nic(pair.rail, Stretch { len: 4096, ..stretch });
+                }
+                _ => {}
+            }
         }
     }
 
@@ -314,6 +334,11 @@ impl Network {
                     pair.offers[slot] = offers;
                     self.stir(link, side, self.now);
                 }
+                (Work::Put(stretch), _) => self.window.write_by_nic(pair.rail, stretch),
+                (Work::Manifest { words, bytes }, _) => {
+                    pair.manifests.push_back(words);
+                    self.complete(to, Ok(Event::Arrived(Piece::new(0, 0, bytes, bytes))));
+                }
                 (Work::Frame(frame), _) => self.complete(to, Err(frame)),
                 _ => {}
             }
@@ -327,7 +352,11 @@ impl Network {
             let pair = &mut self.pairs[id];
             (pair.delivered, pair.retries) = (pair.delivered + 1, 0);
             let delivered = pair.delivered;
-            if pair.queue.pop_front().unwrap().1 {
+            let (work, signalled) = pair.queue.pop_front().unwrap();
+            if let Work::Get(stretch) = work {
+                self.window.land(stretch);
+            }
+            if signalled {
                 self.complete(id, Ok(Event::Acked(delivered)));
             }
         }

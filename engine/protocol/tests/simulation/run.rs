@@ -1,13 +1,13 @@
 //! Puts links on a network, and steps the programs and the network in virtual time.
 
 use std::cell::{RefCell, RefMut};
+use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 
-use braid_protocol::link::{Config, Failure, Role};
-use braid_protocol::net::{Receiver, Sender};
+use braid_protocol::link::{self, Config, Failure, Role};
 use braid_protocol::{MICROSECOND, MILLISECOND, Nanos, Note, SECOND};
 
-use crate::application::{Receiving, Sending, Workload};
+use crate::application::{Messages, Workload};
 use crate::memory::Memory;
 use crate::network::{Flow, Network, Rail, Side};
 use crate::socket::Socket;
@@ -32,8 +32,14 @@ pub struct Layout {
 
 impl Layout {
     pub fn on(member_rails: usize) -> Self {
-        let manner =
-            Manner { chore_time: MILLISECOND, refusal_chance: 0.0, queue_depth: 128, crowd: 0, fences: true };
+        let manner = Manner {
+            chore_time: MILLISECOND,
+            refusal_chance: 0.0,
+            queue_depth: 128,
+            reserve: 4,
+            crowd: 0,
+            fences: true,
+        };
         let (socket_rail, longest_tail) = (None, None);
         Self {
             member_rails,
@@ -47,16 +53,41 @@ impl Layout {
     }
 }
 
-pub struct Link {
-    pub sending: Sending,
-    pub receiving: Receiving,
-    pub workload: Workload,
+/// The two programs on a link.
+pub trait Programs {
+    type Workload;
+
+    fn new(config: Config, layout: &Layout, wires: [SimulatedWire; 2], workload: Self::Workload) -> Self;
+    fn end(&mut self, side: Side) -> (&mut link::Link, &mut SimulatedWire);
+    fn link(&self, side: Side) -> &link::Link;
+    fn tend(&mut self, side: Side);
+    /// Tells whether that side got anywhere.
+    fn step(&mut self, side: Side, link: usize, network: &RefCell<Network>) -> Result<bool, Failure>;
+    fn is_done(&self) -> bool;
+}
+
+pub struct Link<P> {
+    programs: P,
     /// For each side: until when its process is stopped, when it next polls unasked, and when it last had news.
     pub stopped_until: [Nanos; 2],
     next_poll: [Nanos; 2],
     last_news: [Nanos; 2],
     pub last_delivery: Nanos,
     pub longest_pause: Nanos,
+}
+
+impl<P> Deref for Link<P> {
+    type Target = P;
+
+    fn deref(&self) -> &P {
+        &self.programs
+    }
+}
+
+impl<P> DerefMut for Link<P> {
+    fn deref_mut(&mut self) -> &mut P {
+        &mut self.programs
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -66,14 +97,14 @@ pub enum Stop {
     Hung,
 }
 
-pub struct Run {
+pub struct Run<P = Messages> {
     network: Rc<RefCell<Network>>,
-    pub links: Vec<Link>,
+    pub links: Vec<Link<P>>,
 }
 
 impl Run {
     pub fn new(seed: u64, rails: impl Into<Vec<Rail>>) -> Self {
-        Self { network: Rc::new(Network::new(seed, rails.into()).into()), links: Vec::new() }
+        Self::on(seed, rails.into())
     }
 
     /// A run with one open link.
@@ -84,6 +115,25 @@ impl Run {
         run
     }
 
+    /// Waits, and gives the rate at which all links delivered meanwhile, in Mbit/s.
+    pub fn rate(&mut self, span: Nanos) -> f64 {
+        let delivered = |run: &Self| run.links.iter().map(|link| link.receiving.bytes).sum::<u64>();
+        let (before, start) = (delivered(self), self.now());
+        self.wait(span).unwrap();
+        (delivered(self) - before) as f64 * 8_000.0 / (self.now() - start) as f64
+    }
+
+    /// What the first link's sender has told the user, and when.
+    pub fn notes(&self) -> &[(Nanos, Note)] {
+        &self.links[0].sending.wire.notes
+    }
+}
+
+impl<P: Programs> Run<P> {
+    pub fn on(seed: u64, rails: Vec<Rail>) -> Self {
+        Self { network: Rc::new(Network::new(seed, rails).into()), links: Vec::new() }
+    }
+
     pub fn network(&self) -> RefMut<'_, Network> {
         self.network.borrow_mut()
     }
@@ -92,7 +142,7 @@ impl Run {
         self.network.borrow().now
     }
 
-    pub fn add_link(&mut self, layout: &Layout, workload: Workload) {
+    pub fn add_link(&mut self, layout: &Layout, workload: P::Workload) {
         let mut paths = Vec::new();
         for (index, rail) in self.network().rails.iter().enumerate() {
             let member_mbps = if layout.knows_speed { rail.mbps as u32 } else { 0 };
@@ -114,24 +164,10 @@ impl Run {
         let wire = |side| {
             SimulatedWire::new(self.network.clone(), self.links.len(), side, paths.clone(), layout.manner)
         };
-        let (end, unsent, flying) =
-            (Sender::new(config.clone(), layout.longest_tail), Vec::new(), Default::default());
-        let sending = Sending { end, wire: wire(0), next_group: 0, unsent, flying };
-        let (end, flying) = (Receiver::new(config), Default::default());
-        let receiving = Receiving { end, wire: wire(1), next_group: 0, flying, bytes: 0 };
-        let now = self.now();
+        let (programs, now) = (P::new(config, layout, [0, 1].map(wire), workload), self.now());
         let (stopped_until, next_poll, last_news) = ([0; 2], [now; 2], [now; 2]);
         let (last_delivery, longest_pause) = (now, 0);
-        self.links.push(Link {
-            sending,
-            receiving,
-            workload,
-            stopped_until,
-            next_poll,
-            last_news,
-            last_delivery,
-            longest_pause,
-        });
+        self.links.push(Link { programs, stopped_until, next_poll, last_news, last_delivery, longest_pause });
         let network = &mut *self.network();
         network.memories.push(Memory::default());
         network.sockets.push(Socket::on(layout.socket_rail));
@@ -139,13 +175,11 @@ impl Run {
     }
 
     pub fn open(&mut self) -> Result<(), Stop> {
-        self.until(|run| run.links.iter().all(|link| link.receiving.end.link.is_open()))
+        self.until(|run| run.links.iter().all(|link| link.link(1).is_open()))
     }
 
     pub fn finish(&mut self) -> Result<(), Stop> {
-        self.until(|run| {
-            run.links.iter().all(|it| it.sending.is_done(&it.workload) && it.receiving.is_done(&it.workload))
-        })
+        self.until(|run| run.links.iter().all(|it| it.is_done()))
     }
 
     pub fn wait(&mut self, span: Nanos) -> Result<(), Stop> {
@@ -153,29 +187,15 @@ impl Run {
         self.until(|run| run.now() >= end)
     }
 
-    /// Waits, and gives the rate at which all links delivered meanwhile, in Mbit/s.
-    pub fn rate(&mut self, span: Nanos) -> f64 {
-        let delivered = |run: &Self| run.links.iter().map(|link| link.receiving.bytes).sum::<u64>();
-        let (before, start) = (delivered(self), self.now());
-        self.wait(span).unwrap();
-        (delivered(self) - before) as f64 * 8_000.0 / (self.now() - start) as f64
-    }
-
     pub fn set_port(&mut self, rail: usize, side: Side, up: bool) {
         self.network().rails[rail].port_up[side] = up;
-        for Link { sending, receiving, .. } in &mut self.links {
+        for (link, wire) in self.links.iter_mut().map(|link| link.end(side)) {
             match (side, up) {
-                (0, true) => sending.end.link.retry_now(),
-                (0, false) => sending.wire.port_went_down(rail),
-                (_, false) => receiving.wire.port_went_down(rail),
+                (0, true) => link.retry_now(),
+                (_, false) => wire.port_went_down(rail),
                 _ => {}
             }
         }
-    }
-
-    /// What the first link's sender has told the user, and when.
-    pub fn notes(&self) -> &[(Nanos, Note)] {
-        &self.links[0].sending.wire.notes
     }
 
     pub fn until(&mut self, is_over: impl Fn(&Self) -> bool) -> Result<(), Stop> {
@@ -197,7 +217,8 @@ impl Run {
                 self.poll(link, side).map_err(|failure| Stop::Failed(side, failure))?;
                 network = self.network();
             }
-            if let Some(violation) = network.memories.iter_mut().find_map(|memory| memory.violation.take()) {
+            let in_buffers = network.memories.iter_mut().find_map(|memory| memory.violation.take());
+            if let Some(violation) = in_buffers.or_else(|| network.window.violation.take()) {
                 return Err(Stop::Violation(violation));
             }
             if network.now > deadline {
@@ -217,26 +238,17 @@ impl Run {
         } else {
             network.borrow_mut().stirred[index][side] = stirred;
         }
-        let memory = |work: &mut dyn FnMut(&mut Memory)| work(&mut network.borrow_mut().memories[index]);
-        let (sending, receiving) = (&mut link.sending, &mut link.receiving);
         let tends = stirred > now || network.borrow_mut().random.bool();
-        let mut moved = false;
-        if side == 0 {
-            if tends {
-                sending.end.tend(&mut sending.wire);
-            }
-            moved = sending.end.link.is_open() && sending.step(&link.workload, &memory)?;
-        } else {
-            if tends {
-                receiving.end.tend(&mut receiving.wire);
-            }
-            if receiving.end.link.is_open() && receiving.step(&link.workload, &memory)? {
-                link.longest_pause = link.longest_pause.max(now - link.last_delivery);
-                link.last_delivery = now;
-            }
+        if tends {
+            link.tend(side);
+        }
+        let moved = link.link(side).is_open() && link.step(side, index, network)?;
+        if moved && side == 1 {
+            link.longest_pause = link.longest_pause.max(now - link.last_delivery);
+            link.last_delivery = now;
         }
         let idle = ((now - link.last_news[side]) / 4).clamp(20 * MICROSECOND, 20 * MILLISECOND);
-        link.next_poll[side] = now + if moved || !tends { MICROSECOND / 2 } else { idle };
-        [&sending.end.link, &receiving.end.link][side].failure().map_or(Ok(()), Err)
+        link.next_poll[side] = now + if (moved && side == 0) || !tends { MICROSECOND / 2 } else { idle };
+        link.link(side).failure().map_or(Ok(()), Err)
     }
 }

@@ -7,13 +7,29 @@ use braid_protocol::{Frame, MICROSECOND, Nanos};
 
 use crate::memory::Bytes;
 use crate::network::{Flow, Network, Side};
+use crate::one_sided::Stretch;
 
 const LATENCY: Nanos = 30 * MICROSECOND;
 
 pub enum Segment {
     Frame(Box<Frame>),
-    Piece { life: u32, piece: Piece, bytes: Bytes },
-    Placed { life: u32, count: u64 },
+    Piece {
+        life: u32,
+        piece: Piece,
+        bytes: Bytes,
+    },
+    /// Puts and their manifest, or gets.
+    Batch {
+        life: u32,
+        stretches: Vec<Stretch>,
+        manifest: Option<Vec<u64>>,
+    },
+    /// With the answers to any gets.
+    Placed {
+        life: u32,
+        count: u64,
+        got: Vec<Stretch>,
+    },
 }
 
 #[derive(Default)]
@@ -37,11 +53,15 @@ impl Socket {
 impl Network {
     pub fn send_segment(&mut self, link: usize, from: Side, segment: Segment) {
         let socket = &mut self.sockets[link];
-        let mut takes = 0;
-        if let Segment::Piece { piece, .. } = segment {
+        let payload = match &segment {
+            Segment::Piece { piece, .. } => Some(piece.len),
+            Segment::Batch { stretches, .. } => Some(stretches.iter().map(|it| it.len).sum()),
+            _ => None,
+        };
+        let takes = payload.map_or(0, u64::from);
+        if payload.is_some() {
             socket.used = Some((socket.used.map_or(self.now, |used| used.0), self.now));
-            socket.payload += u64::from(piece.len);
-            takes = piece.len.into();
+            socket.payload += takes;
         }
         let arrives = (self.now + LATENCY).max(socket.flying[from].back().map_or(0, |last| last.0)) + takes;
         socket.flying[from].push_back((arrives, segment));

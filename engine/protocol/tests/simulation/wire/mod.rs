@@ -1,15 +1,19 @@
 //! One end of a link on the simulated network.
 
+mod batches;
+mod messages;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 use braid_protocol::link::Role;
-use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, Piece, ReceiveWire, SendWire, Write, slot_of};
+use braid_protocol::net::{KEYS, Piece};
 use braid_protocol::{Activity, Cause, Chore, Endpoint, Event, Frame, Nanos, Note, Outlet, StrandId, Wire};
 
 use crate::memory::Bytes;
 use crate::network::{Network, QueuePair, Side, Work, key_of};
+use crate::one_sided::Stretch;
 use crate::socket::Segment;
 
 #[derive(Clone, Copy)]
@@ -31,6 +35,8 @@ pub struct Manner {
     pub chore_time: Nanos,
     pub refusal_chance: f64,
     pub queue_depth: u64,
+    /// The room that a strand needs to take more.
+    pub reserve: u64,
     pub crowd: u32,
     /// Whether shutting a strand really stops it. Without that there is no fence.
     pub fences: bool,
@@ -64,6 +70,8 @@ struct SocketEnd {
     count: u64,
     events: VecDeque<(Event, Option<Bytes>)>,
     carried: Option<(Piece, Bytes)>,
+    packing: Vec<Stretch>,
+    manifests: VecDeque<Vec<u64>>,
 }
 
 impl SimulatedWire {
@@ -259,7 +267,16 @@ impl Wire for SimulatedWire {
                 Segment::Piece { life, piece, bytes } if socket.open && life == socket.life => {
                     socket.events.push_back((Event::Carried { piece, offset: bytes.offset }, Some(bytes)));
                 }
-                Segment::Placed { life, count } if socket.open && life == socket.life => {
+                Segment::Batch { life, stretches, manifest } if socket.open && life == socket.life => {
+                    let got = socket.take_batch(stretches, manifest, &mut network.window);
+                    network.send_segment(
+                        self.link,
+                        self.side,
+                        Segment::Placed { life, count: socket.count, got },
+                    );
+                }
+                Segment::Placed { life, count, got } if socket.open && life == socket.life => {
+                    got.into_iter().for_each(|stretch| network.window.land(stretch));
                     socket.events.push_back((Event::Acked(count), None));
                 }
                 _ => {}
@@ -276,7 +293,7 @@ impl Wire for SimulatedWire {
 impl Outlet for SimulatedWire {
     fn has_room(&mut self, id: StrandId) -> bool {
         let activity = self.activity(id);
-        activity.posted - activity.acked + 4 < self.manner.queue_depth
+        activity.posted - activity.acked + self.manner.reserve < self.manner.queue_depth
     }
 
     fn ring(&mut self, id: StrandId) {
@@ -288,72 +305,5 @@ impl Outlet for SimulatedWire {
         }
         drop(network);
         self.doorbell(id);
-    }
-}
-
-impl SendWire for SimulatedWire {
-    fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
-        let (network, Some(pair)) = (self.network.borrow(), self.slots[usize::from(id)].pair) else {
-            return false;
-        };
-        let offers = &network.pairs[pair].offers[slot_of(group)];
-        let is_there = offers.first().is_some_and(|offer| offer.group == group);
-        if is_there {
-            into[..offers.len()].copy_from_slice(offers);
-        }
-        is_there
-    }
-
-    fn write(&mut self, id: StrandId, Write { piece, offset, source, target }: Write<'_>) -> u64 {
-        let source = source.address + u64::from(offset);
-        if self.is_socket(id) {
-            let network = &mut *self.network.borrow_mut();
-            let bytes = network.memories[self.link].read(source, piece.len);
-            network.send_segment(
-                self.link,
-                self.side,
-                Segment::Piece { life: self.socket.life, piece, bytes },
-            );
-            self.socket.count += 1;
-            return self.socket.count;
-        }
-        let key = target.keys[self.paths[usize::from(id)].key_place()];
-        let work = Work::Piece { piece, source, target: target.address + u64::from(offset), key };
-        self.post(id, work, piece.len >= 16 << 10, 0).unwrap()
-    }
-}
-
-impl ReceiveWire for SimulatedWire {
-    fn write_offers(&mut self, id: StrandId, group: u64, buffers: &[Buffer]) -> bool {
-        let (count, keys, activity) = (buffers.len() as u8, self.keys, self.activity(id));
-        let offer = |(index, &Buffer { address, len, tag, .. })| Offer {
-            group,
-            index,
-            count,
-            address,
-            len,
-            tag,
-            keys,
-        };
-        let signalled = activity.posted - activity.signalled >= self.manner.queue_depth / 4;
-        let offers = Work::Offers((0..).zip(buffers).map(offer).collect());
-        self.post(id, offers, signalled, 4).inspect(|_| self.doorbell(id)).is_some()
-    }
-
-    fn place(&mut self, _: StrandId, buffer: &Buffer, offset: u32) {
-        let (network, socket) = (&mut *self.network.borrow_mut(), &mut self.socket);
-        let (piece, bytes) = socket.carried.take().unwrap();
-        network.memories[self.link].write(buffer.address + u64::from(offset), bytes, true);
-        socket.events.push_front((Event::Arrived(piece), None));
-        socket.count += 1;
-        network.send_segment(
-            self.link,
-            self.side,
-            Segment::Placed { life: socket.life, count: socket.count },
-        );
-    }
-
-    fn keys(&self, _: u32) -> [u32; KEYS] {
-        self.keys
     }
 }

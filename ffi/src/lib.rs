@@ -8,6 +8,8 @@ pub mod generated;
 pub mod memory;
 pub mod net;
 pub mod numa;
+pub mod nvml;
+pub mod process;
 pub mod verbs;
 
 use std::io;

@@ -1,6 +1,7 @@
 //! Write NCCL plugins in safe Rust.
 //!
-//! Implement [`net::Net`], name the type in [`export_net!`], and build a `cdylib`; likewise for [`rma`] and [`gin`].
+//! Implement [`net::Net`], name the type in [`export_net!`], and build a `cdylib`; likewise for [`rma`], [`gin`]
+//! and [`profiler`].
 //! Each macro exports every table version that this crate knows.
 //!
 //! An [`Error`] or a panic is written to NCCL's log and returned as a
@@ -15,6 +16,7 @@ pub mod gin;
 mod logger;
 pub mod net;
 pub mod one_sided;
+pub mod profiler;
 pub mod rma;
 pub mod sys;
 

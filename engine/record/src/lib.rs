@@ -7,6 +7,7 @@
 
 mod block;
 mod codec;
+pub mod journal;
 mod model;
 mod reader;
 mod series;

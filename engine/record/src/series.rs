@@ -20,10 +20,16 @@ pub struct Series {
     pub files: Vec<PathBuf>,
 }
 
-pub(crate) fn file_name(source: &Source) -> String {
+/// Text that is safe in a file's name.
+pub(crate) fn plain(text: &str) -> String {
     let plain = |it: char| if it.is_ascii_alphanumeric() || it == '-' { it } else { '_' };
-    let host: String = source.host.chars().take(64).map(plain).collect();
-    format!("{host}-{}-{:016x}.{}.{}.braid", source.pid, source.process, source.plugin, source.part)
+    text.chars().take(64).map(plain).collect()
+}
+
+pub(crate) fn file_name(source: &Source) -> String {
+    let Source { pid, plugin, part, .. } = source;
+    let unique = source.process ^ source.monotonic.rotate_left(32);
+    format!("{}-{pid}-{unique:016x}.{plugin}.{part}.braid", plain(&source.host))
 }
 
 /// A path's stem and part.

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_ulong, c_void};
 
 pub mod gin;
 pub mod net;
+pub mod profiler;
 pub mod rma;
 
 /// `ncclResult_t`. An integer and not an enum, since foreign code may return anything.

@@ -1,0 +1,52 @@
+//! What a background thread needs of its process, and the cheapest clock.
+
+/// Calls `hook` when the process exits in good order. A forked child inherits it.
+///
+/// The library must never be unloaded, or else `hook` runs then.
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: any function may be registered.
+    unsafe { libc::atexit(hook) };
+}
+
+/// Leaves all signals to the application's threads. A write past the file size limit then fails, and kills nobody.
+pub fn block_signals() {
+    // SAFETY: the set is filled before it is used.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
+    }
+}
+
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+pub fn monotonic() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec.cast_unsigned() * 1_000_000_000 + now.tv_nsec.cast_unsigned()
+}
+
+/// A steady count of unknown rate: the processor's own where the kernel trusts it, and else [`monotonic`].
+#[derive(Clone, Copy)]
+pub struct Ticker {
+    processor: bool,
+}
+
+impl Ticker {
+    pub fn choose() -> Self {
+        // The kernel takes a counter off this list once it finds it unsteady, or different between processors.
+        let sources =
+            std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/available_clocksource");
+        let listed = sources.is_ok_and(|sources| sources.split_whitespace().any(|name| name == "tsc"));
+        Self { processor: cfg!(target_arch = "x86_64") && listed }
+    }
+
+    #[inline(always)]
+    pub fn now(self) -> u64 {
+        #[cfg(target_arch = "x86_64")]
+        if self.processor {
+            // SAFETY: every x86-64 processor has the instruction.
+            return unsafe { std::arch::x86_64::_rdtsc() };
+        }
+        let _ = self.processor;
+        monotonic()
+    }
+}

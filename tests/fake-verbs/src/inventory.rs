@@ -37,6 +37,7 @@ pub struct Host {
     pub needs_flush: bool,
     /// As `needs_flush`, and RDMA writes to host memory stay invisible too, though acknowledged. They show after
     /// a read or an atomic through the same NIC, or once their queue pair completes a receive or is shut.
+    /// A write of 8 bytes to host memory shows at once, and shows no other.
     pub hides_writes: bool,
     /// How long a NIC takes between an atomic's read and its write. Whatever another NIC or the CPU stores in
     /// that time is lost. The atomic is answered only afterwards.

@@ -5,6 +5,9 @@ use std::time::Instant;
 use super::memory::{Region, Span};
 use super::{Id, World};
 
+/// A CPU may poll for a lone word, such as a credit. On hardware that always lands in the end.
+const POLLED_WORD: usize = 8;
+
 /// A write that has left the NIC and not yet reached its memory.
 pub struct Unflushed {
     pub at: Span,
@@ -35,7 +38,7 @@ impl World {
         let host = self.host_of(nic);
         let hidden = match record.device_memory {
             true => host.needs_flush || host.hides_writes,
-            false => host.hides_writes && pair.is_some(),
+            false => host.hides_writes && pair.is_some() && bytes.len() != POLLED_WORD,
         };
         if record.alive && hidden {
             self.nics[nic].unflushed.push(Unflushed { at, bytes: bytes.to_vec(), pair, stranded: false });

@@ -1,4 +1,4 @@
-//! A `libnvidia-ml.so.1` that describes the CUDA double's devices: PCIe GPUs with no NVLink and no fabric.
+//! A `libnvidia-ml.so.1` that describes the CUDA double's devices. They have no fabric, and NCCL sees only PCIe.
 #![allow(non_snake_case, clippy::missing_safety_doc, reason = "these are NVML's calls, under its contract")]
 
 use std::ffi::{CStr, c_char, c_int};
@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 
 #[path = "../../cuda/src/gpus.rs"]
 mod gpus;
+mod links;
 
 type Status = c_int;
 const SUCCESS: Status = 0;
@@ -72,6 +73,20 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId(
     // SAFETY: NVML's callers pass a C string.
     let address = unsafe { CStr::from_ptr(address) };
     gpus::at_address(address).map_or(NOT_FOUND, |index| give(device, Device::new(index)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: c_int, device: Out<Device>) -> Status {
+    nvmlDeviceGetHandleByIndex(index, device)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(
+    address: *const c_char,
+    device: Out<Device>,
+) -> Status {
+    // SAFETY: the same contract.
+    unsafe { nvmlDeviceGetHandleByPciBusId(address, device) }
 }
 
 #[unsafe(no_mangle)]

@@ -9,12 +9,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
+use super::events::{Events, Route};
 use super::memory::{SLOTS, Slot};
 use super::properties::int;
 use super::{Buffer, DmaBuf, Loans, MAX_GROUP, Memory, MemoryKind, Net, Receive};
 use crate::boundary::{bad_argument, catch, enter, report};
 use crate::sys::net::{MAX_REQUESTS, OPTIONAL_RECV_COMPLETION, Opaque, PTR_HOST};
-use crate::sys::{SUCCESS, Status};
+use crate::sys::{ProfilerCallback, SUCCESS, Status};
 use crate::{Error, ErrorKind, Result};
 
 const _: () = assert!(SLOTS >= MAX_REQUESTS * MAX_GROUP);
@@ -39,6 +40,7 @@ struct Driver<N: Net> {
     requests: [Entry<N::Request>; SLOTS],
     first_free: Option<Slot>,
     loans: Loans,
+    events: Option<Box<Events>>,
     /// A dead connection fails every call, and one message is enough.
     reported: Option<Error>,
 }
@@ -55,6 +57,15 @@ enum End<N: Net> {
     Receiving(N::Receiver),
 }
 
+impl<N: Net> End<N> {
+    fn route(&self) -> Option<Route> {
+        match self {
+            Self::Sending(sender) => N::send_route(sender),
+            Self::Receiving(receiver) => N::receive_route(receiver),
+        }
+    }
+}
+
 /// What NCCL holds as a memory handle.
 struct Registered<R> {
     region: R,
@@ -62,23 +73,38 @@ struct Registered<R> {
 }
 
 impl<N: Net> Comm<N> {
-    pub(super) fn sending(sender: N::Sender, registrar: N::Registrar) -> Opaque {
-        Self::leak(End::Sending(sender), registrar)
+    pub(super) fn sending(
+        sender: N::Sender,
+        registrar: N::Registrar,
+        profiler: Option<ProfilerCallback>,
+    ) -> Opaque {
+        Self::leak(End::Sending(sender), registrar, profiler)
     }
 
-    pub(super) fn receiving(receiver: N::Receiver, registrar: N::Registrar) -> Opaque {
-        Self::leak(End::Receiving(receiver), registrar)
+    pub(super) fn receiving(
+        receiver: N::Receiver,
+        registrar: N::Registrar,
+        profiler: Option<ProfilerCallback>,
+    ) -> Opaque {
+        Self::leak(End::Receiving(receiver), registrar, profiler)
     }
 
-    fn leak(end: End<N>, registrar: N::Registrar) -> Opaque {
+    fn leak(end: End<N>, registrar: N::Registrar, profiler: Option<ProfilerCallback>) -> Opaque {
         let sending = matches!(end, End::Sending(_));
         let requests = std::array::from_fn(|slot| Entry {
             request: None,
             size: 0,
             next_free: (slot + 1).try_into().ok(),
         });
-        let driver =
-            Driver { end, requests, first_free: Some(0), loans: Loans::new(!sending), reported: None };
+        let events = profiler.filter(|_| end.route().is_some()).map(Events::new);
+        let driver = Driver {
+            events,
+            end,
+            requests,
+            first_free: Some(0),
+            loans: Loans::new(!sending),
+            reported: None,
+        };
         let stubs =
             std::array::from_fn(|slot| Stub { comm: null(), slot: slot.try_into().unwrap_or(0), sending });
         let comm = Box::into_raw(Box::new(Self { registrar, stubs, driver: driver.into() }));
@@ -130,9 +156,39 @@ impl<N: Net> Comm<N> {
 impl<N: Net> Driver<N> {
     #[inline(always)]
     fn finish(&mut self, slot: Slot) {
+        if let Some(events) = &mut self.events {
+            events.stop(slot);
+        }
         self.loans.end(slot);
         let entry = &mut self.requests[usize::from(slot)];
         (entry.request, entry.next_free) = (None, self.first_free.replace(slot));
+    }
+
+    /// # Safety
+    /// `request` is null or was just made. `parents` is null, or it and `lens` are NCCL's for `count` messages.
+    #[cold]
+    #[inline(never)]
+    unsafe fn start_events(
+        &mut self,
+        request: Opaque,
+        parents: *const Opaque,
+        lens: *const usize,
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let stub = request.cast::<Stub<N>>().as_ref().filter(|_| !parents.is_null());
+            if let Some((stub, events)) = stub.zip(self.events.as_mut())
+                && let Some(route) = self.end.route()
+            {
+                events.start(
+                    stub.slot,
+                    route,
+                    stub.sending,
+                    (0..count).map(|i| (*parents.add(i), *lens.add(i))),
+                );
+            }
+        }
     }
 
     #[cold]
@@ -224,7 +280,7 @@ pub(super) unsafe extern "C" fn isend<N: Net>(
     len: usize,
     tag: c_int,
     region: Opaque,
-    _profiler_handle: Opaque,
+    parent: Opaque,
     request: *mut Opaque,
 ) -> Status {
     // SAFETY: NCCL's contract; see the top of the file.
@@ -239,6 +295,9 @@ pub(super) unsafe extern "C" fn isend<N: Net>(
                 let message = describe(data, len, tag, region, (slot, ticket));
                 N::send(sender, message.buffer, tag, message.region, loans)
             })?);
+            if driver.events.is_some() {
+                driver.start_events(*request, &{ parent }, &{ len }, 1);
+            }
             Ok(())
         })
     }
@@ -251,20 +310,21 @@ pub(super) unsafe extern "C" fn irecv<N: Net>(
     lens: *mut usize,
     tags: *mut c_int,
     regions: *mut Opaque,
-    _profiler_handles: *mut Opaque,
+    parents: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
     // SAFETY: the same pointers under the same contract.
     unsafe {
         match count {
-            1 => receive::<N, true>(comm, count, data, lens, tags, regions, request),
-            _ => receive::<N, false>(comm, count, data, lens, tags, regions, request),
+            1 => receive::<N, true>(comm, count, data, lens, tags, regions, parents, request),
+            _ => receive::<N, false>(comm, count, data, lens, tags, regions, parents, request),
         }
     }
 }
 
 /// Nearly every group has one buffer, and compiles to far less as a `LONE` one.
 #[inline(never)]
+#[allow(clippy::too_many_arguments, reason = "they are NCCL's")]
 unsafe fn receive<N: Net, const LONE: bool>(
     comm: Opaque,
     count: c_int,
@@ -272,6 +332,7 @@ unsafe fn receive<N: Net, const LONE: bool>(
     lens: *mut usize,
     tags: *mut c_int,
     regions: *mut Opaque,
+    parents: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
     // SAFETY: NCCL's contract; each array has `count` entries.
@@ -292,6 +353,9 @@ unsafe fn receive<N: Net, const LONE: bool>(
                     |group| N::receive(receiver, group, polled, loans),
                 )
             })?);
+            if driver.events.is_some() {
+                driver.start_events(*request, parents, lens, count);
+            }
             Ok(())
         })
     }

@@ -6,12 +6,14 @@ use std::task::Poll;
 use crate::Result;
 
 mod comm;
+mod events;
 #[doc(hidden)]
 pub mod export;
 mod memory;
 pub(crate) mod properties;
 mod setup;
 
+pub use events::Route;
 pub use memory::{Buffer, DmaBuf, Loans, Memory, MemoryKind, Receive};
 pub use properties::{Config, Flows, Hints, Properties};
 
@@ -117,6 +119,19 @@ pub trait Net: Sized + Send + Sync + 'static {
     ) -> Result<Option<Self::Request>> {
         let _ = (receiver, group);
         Ok(None)
+    }
+
+    /// The route to name in the profiler's event for a send. It is asked for each message, unless it gave `None`
+    /// when the connection opened: that connection has no events, and pays nothing for them.
+    fn send_route(sender: &Self::Sender) -> Option<Route> {
+        let _ = sender;
+        None
+    }
+
+    /// The same for a receive.
+    fn receive_route(receiver: &Self::Receiver) -> Option<Route> {
+        let _ = receiver;
+        None
     }
 
     /// Makes progress, and is ready once the send's buffer may be reused.

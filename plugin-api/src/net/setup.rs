@@ -32,6 +32,7 @@ type HandleKey = (usize, Handle);
 struct Shared<N> {
     plugin: Option<Arc<N>>,
     contexts: usize,
+    profiler: Option<ProfilerCallback>,
     /// The members of each fused device.
     fused: Vec<Vec<usize>>,
     /// Those of the plugin's last life. NCCL fuses anew if it reloaded the library, and counts whatever it then
@@ -62,15 +63,22 @@ impl<N: Net> Instance<N> {
     #[allow(clippy::new_without_default, reason = "only ever a static")]
     pub const fn new() -> Self {
         Self {
-            shared: Mutex::new(Shared { plugin: None, contexts: 0, fused: Vec::new(), dormant: Vec::new() }),
+            shared: Mutex::new(Shared {
+                plugin: None,
+                contexts: 0,
+                profiler: None,
+                fused: Vec::new(),
+                dormant: Vec::new(),
+            }),
             listeners: Mutex::new(BTreeMap::new()),
             connecting: Mutex::new(BTreeMap::new()),
             next_listener: AtomicUsize::new(1),
         }
     }
 
-    fn acquire(&self) -> Result<Arc<N>> {
+    fn acquire(&self, profiler: Option<ProfilerCallback>) -> Result<Arc<N>> {
         let mut shared = lock(&self.shared);
+        shared.profiler = profiler;
         let plugin = match &shared.plugin {
             Some(plugin) => plugin.clone(),
             None => shared.plugin.insert(Arc::new(N::open()?)).clone(),
@@ -97,6 +105,10 @@ impl<N: Net> Instance<N> {
     fn plugin(&self) -> Result<Arc<N>> {
         let plugin = lock(&self.shared).plugin.clone();
         plugin.ok_or_else(|| Error::new(ErrorKind::Usage, "the plugin was called before a successful init"))
+    }
+
+    fn profiler(&self) -> Option<ProfilerCallback> {
+        lock(&self.shared).profiler
     }
 
     fn device_index(&self, plugin: &N, device: c_int) -> Result<usize> {
@@ -131,7 +143,7 @@ impl<N: Net> Instance<N> {
             None => plugin.connect(config, self.device_index(&plugin, device)?, &key.1)?,
         };
         if let Poll::Ready((sender, registrar)) = plugin.poll_connect(&mut object)? {
-            return Ok(Comm::<N>::sending(sender, registrar));
+            return Ok(Comm::<N>::sending(sender, registrar, self.profiler()));
         }
         lock(&self.connecting).insert(key, Owned { context, object });
         Ok(null_mut())
@@ -145,7 +157,7 @@ impl<N: Net> Instance<N> {
         let accepted = plugin.poll_accept(&mut listener.object);
         lock(&self.listeners).insert(id, listener);
         Ok(match accepted? {
-            Poll::Ready((receiver, registrar)) => Comm::<N>::receiving(receiver, registrar),
+            Poll::Ready((receiver, registrar)) => Comm::<N>::receiving(receiver, registrar, self.profiler()),
             Poll::Pending => null_mut(),
         })
     }
@@ -163,13 +175,13 @@ pub(super) unsafe extern "C" fn init<E: Exported>(
     communicator: u64,
     config: *const CommConfig,
     log: Option<Logger>,
-    _profiler: Option<ProfilerCallback>,
+    profiler: Option<ProfilerCallback>,
 ) -> Status {
     // SAFETY: NCCL's logger outlives its plugins, `config` is null or readable, and `context` is writable.
     enter("init", || unsafe {
         logger::install(log, E::Net::NAME);
         let config = Config::new(communicator, config.as_ref());
-        let made = Context { spare: AtomicI32::new(-1), config, plugin: E::instance().acquire()? };
+        let made = Context { spare: AtomicI32::new(-1), config, plugin: E::instance().acquire(profiler)? };
         context.write(Box::into_raw(Box::new(made)).cast());
         Ok(())
     })
@@ -178,12 +190,12 @@ pub(super) unsafe extern "C" fn init<E: Exported>(
 /// Table v10 has no `finalize`, so the plugin stays open.
 pub(super) unsafe extern "C" fn init_v10<E: Exported>(
     log: Option<Logger>,
-    _: Option<ProfilerCallback>,
+    profiler: Option<ProfilerCallback>,
 ) -> Status {
     enter("init", || {
         // SAFETY: NCCL's logger outlives its plugins.
         unsafe { logger::install(log, E::Net::NAME) };
-        E::instance().acquire().map(drop)
+        E::instance().acquire(profiler).map(drop)
     })
 }
 

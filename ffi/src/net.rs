@@ -77,6 +77,28 @@ pub fn unanswered_for(socket: impl AsFd) -> Duration {
     Duration::from_millis(if unanswered { since_heard.into() } else { 0 })
 }
 
+/// What the kernel has counted on a connection, in bytes.
+pub struct Traffic {
+    pub acknowledged: u64,
+    pub received: u64,
+    /// Written and not yet acknowledged.
+    pub waiting: u64,
+    /// Linux before 4.19 leaves it 0.
+    pub resent: u64,
+}
+
+pub fn traffic(socket: impl AsFd) -> Traffic {
+    // The kernel's `tcp_info`, of which the C library declares only the start.
+    let (mut info, mut len, mut waiting) = ([0_u64; 27], 8 * 27, 0_u32);
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes of the one, and four of the other.
+    unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len);
+        libc::ioctl(fd, libc::TIOCOUTQ, &raw mut waiting);
+    }
+    Traffic { acknowledged: info[15], received: info[16], waiting: waiting.into(), resent: info[26] }
+}
+
 /// Keeps retransmissions at most 2 s apart, so that a connection wakes soon after its path returns. Linux before
 /// 6.15 cannot, and doubles the wait each time. Either way the kernel no longer gives up by itself.
 pub fn retransmit_often(socket: impl AsFd) {

@@ -12,6 +12,7 @@ mod keeper;
 pub mod link;
 mod names;
 mod rdma;
+mod records;
 pub mod rma;
 mod setup;
 pub mod stream;
@@ -25,11 +26,13 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use nccl_plugin_api::net::{Flows, Hints, Properties};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 
+pub use braid_record::Plugin;
 pub use braid_settings as settings;
 use devices::Devices;
 use host::Host;
 use keeper::Keeper;
-use settings::Settings;
+use records::Recorder;
+use settings::{Recording, Settings};
 pub use setup::{Connecting, Connection, Listener};
 use throttle::Throttle;
 use workers::Workers;
@@ -43,6 +46,9 @@ struct Shared {
     host: Host,
     devices: Devices,
     keeper: Keeper,
+    recorder: Option<Recorder>,
+    /// Whether NCCL was given a profiler, which may want an event for each message.
+    is_profiled: bool,
     /// By the rank of their jobs, so that slow and futile ones never hold up those that traffic waits for.
     workers: [Workers; 3],
     /// The most flows that NCCL has said to expect at once.
@@ -55,8 +61,11 @@ struct Shared {
 }
 
 impl Fabric {
-    /// Reads the settings, finds the devices, and says in one line what it found.
-    pub fn open() -> Result<Self> {
+    /// Reads the settings, finds the devices, and says in one line what it found. `plugin` names its records.
+    pub fn open(plugin: Plugin) -> Result<Self> {
+        let variables = settings::environment();
+        let (recording, warnings) = Recording::parse(&variables);
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let settings = Settings::from_environment().map_err(usage_error)?;
         let devices = Devices::find(&settings)?;
         log::info!("version {}, {}", env!("CARGO_PKG_VERSION"), devices.summary(&settings));
@@ -65,6 +74,8 @@ impl Fabric {
             settings,
             devices,
             keeper: Keeper::default(),
+            is_profiled: recording.profiler.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case("none")),
+            recorder: Recorder::if_wanted(plugin, &recording, &variables),
             workers: Default::default(),
             crowd: AtomicU32::new(0),
             senders_made: AtomicU8::new(0),
@@ -104,6 +115,7 @@ impl Fabric {
 impl Drop for Fabric {
     fn drop(&mut self) {
         self.0.workers.iter().for_each(Workers::stop);
+        self.0.recorder.iter().for_each(Recorder::finish);
     }
 }
 

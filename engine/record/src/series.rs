@@ -33,7 +33,7 @@ pub(crate) fn file_name(source: &Source) -> String {
 }
 
 /// A path's stem and part.
-fn split(path: &Path) -> Option<(PathBuf, u32)> {
+pub(crate) fn split(path: &Path) -> Option<(PathBuf, u32)> {
     let (stem, part) = path.file_name()?.to_str()?.strip_suffix(".braid")?.rsplit_once('.')?;
     Some((path.with_file_name(stem), part.parse().ok()?))
 }

@@ -8,8 +8,8 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::task::Poll;
 
-use braid_fabric::Fabric;
 use braid_fabric::rma::{self as engine, LaneOptions, Listener};
+use braid_fabric::{Fabric, Plugin};
 use context::Context;
 use nccl_plugin_api::Result;
 use nccl_plugin_api::net::{Handle, Memory, Properties};
@@ -18,6 +18,9 @@ use nccl_plugin_api::rma::{Config, Place, Request, Rma, Route, Signal, Transfer}
 
 /// What a library has to say to an NCCL release, before the fabric opens.
 pub trait Greeting: Send + Sync + 'static {
+    /// The library's name in records.
+    const PLUGIN: Plugin = Plugin::Rma;
+
     fn greet(_: &Nccl) -> Result<()> {
         Ok(())
     }
@@ -53,7 +56,7 @@ impl<G: Greeting> OneSided for Braid<G> {
 
     fn open(nccl: &Nccl) -> Result<Self> {
         G::greet(nccl)?;
-        Ok(Self(Fabric::open()?, PhantomData))
+        Ok(Self(Fabric::open(G::PLUGIN)?, PhantomData))
     }
 
     fn devices(&self) -> usize {

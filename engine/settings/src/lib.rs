@@ -116,7 +116,7 @@ settings! { Recording:
     sample_period: Duration = "BRAID_SAMPLE_MS", "1000", 0..=DAY_MS
         => "How often NIC, NVLink and C2C counters are read. 0 never reads them, and never loads NVML.";
     profiler: Option<String> = "NCCL_PROFILER_PLUGIN", ""
-        => "If it names Braid, or `BRAID_DIR` is set, the net, RMA and GIN plugins write records too.";
+        => "If it names Braid, or `BRAID_DIR` is set, the net, RMA and GIN plugins write records too. With any profiler, the net plugin supplies net events.";
     host_alias: Option<String> = "NCCL_HOSTID", "" => "";
 }
 

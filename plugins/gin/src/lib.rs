@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 use braid_fabric::rma::{Listener, Window};
-use braid_fabric::{Fabric, settings};
+use braid_fabric::{Fabric, Plugin, settings};
 use braid_gin_engine::{Contexts, Offer, Team};
 use nccl_plugin_api::gin::{Backend, Config, DeviceHandle, Gin};
 use nccl_plugin_api::net::{Handle, Memory, Properties};
@@ -28,6 +28,8 @@ fn settings() -> Result<settings::Gin> {
 struct DataCalls;
 
 impl braid_rma_adapter::Greeting for DataCalls {
+    const PLUGIN: Plugin = Plugin::Gin;
+
     fn greet(nccl: &Nccl) -> Result<()> {
         Offer::of_data_calls(nccl.version, settings()?.kind).announce()
     }
@@ -44,7 +46,7 @@ impl OneSided for Braid {
     fn open(nccl: &Nccl) -> Result<Self> {
         let settings = settings()?;
         Offer::of_queues(nccl.version, settings.kind).announce()?;
-        Ok(Self { fabric: Fabric::open()?, settings })
+        Ok(Self { fabric: Fabric::open(Plugin::Gin)?, settings })
     }
 
     fn devices(&self) -> usize {

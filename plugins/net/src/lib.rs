@@ -3,9 +3,9 @@
 use std::ffi::CStr;
 use std::task::Poll;
 
-use braid_fabric::{Connecting, Connection, Fabric, Listener, link, stream};
+use braid_fabric::{Connecting, Connection, Fabric, Listener, Plugin, link, stream};
 use nccl_plugin_api::net::{
-    Buffer, Config, Handle, Hints, Loans, Memory, MemoryKind, Net, Properties, Receive,
+    Buffer, Config, Handle, Hints, Loans, Memory, MemoryKind, Net, Properties, Receive, Route,
 };
 use nccl_plugin_api::{Error, ErrorKind, Result, export_net};
 
@@ -51,7 +51,7 @@ impl Net for Braid {
     type Request = Request;
 
     fn open() -> Result<Self> {
-        Fabric::open().map(Self)
+        Fabric::open(Plugin::Net).map(Self)
     }
 
     fn devices(&self) -> usize {
@@ -139,6 +139,20 @@ impl Net for Braid {
         match receiver {
             End::Link(link) => Ok(link.flush(group)?.map(Request::Flush)),
             End::Stream(_) => Ok(None),
+        }
+    }
+
+    fn send_route(sender: &Self::Sender) -> Option<Route> {
+        match sender {
+            End::Link(link) => link.route(),
+            End::Stream(stream) => stream.route(),
+        }
+    }
+
+    fn receive_route(receiver: &Self::Receiver) -> Option<Route> {
+        match receiver {
+            End::Link(link) => link.route(),
+            End::Stream(stream) => stream.route(),
         }
     }
 

@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use braid_protocol::Cause;
 use braid_protocol::link::{Config, Failure, Link, Role};
+use braid_record::StrandSample;
 use nccl_plugin_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use super::{About, Load, Wires, report};
+use super::{About, Load, Wires, gauge, report};
 use crate::Shared;
 use crate::keeper::{AT_LEISURE, Kept};
 use crate::rdma::PortNews;
+use crate::records::{Book, Gauge, Recorder};
 use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
 
 pub(crate) struct Joint<L: Load> {
@@ -35,6 +37,7 @@ pub(crate) struct End<L: Load> {
     /// Whether the protocol has heard that the peer ended.
     peer_is_gone: bool,
     error: Option<Error>,
+    book: Option<Arc<Book>>,
 }
 
 impl<L: Load> End<L> {
@@ -70,6 +73,8 @@ impl<L: Load> End<L> {
     /// Settles on the link's one error, and tells the peer.
     fn fail(&mut self, kind: ErrorKind, why: String) -> Error {
         let error = self.error.get_or_insert_with(|| {
+            let peer_ended = L::link(&mut self.core).failure() == Some(Failure::PeerEnded);
+            self.book.iter().for_each(|book| book.note_failure(&why, peer_ended));
             self.wires.channel.send(&Message::Abort(why.clone()));
             self.wires.about.ends.error(kind, why)
         });
@@ -103,6 +108,9 @@ impl<L: Load> Joint<L> {
     fn attend(self: &Arc<Self>, end: &mut End<L>) {
         end.wires.attention = false;
         end.hear_of_peer();
+        if let Some(book) = &end.book {
+            end.wires.notes.iter().for_each(|&note| gauge::note(book, note));
+        }
         report::tell_notes(L::link(&mut end.core), &mut end.wires);
         while let Some(job) = end.wires.jobs.pop_if(|_| end.released) {
             let (joint, rank) = (self.clone(), job.rank(&self.about.plan.paths));
@@ -180,6 +188,20 @@ impl<L: Load> Kept for Joint<L> {
     }
 }
 
+impl<L: Load> Gauge for Joint<L> {
+    fn read(&self, samples: &mut [StrandSample]) -> Option<()> {
+        // Spinning finds a gap between two of NCCL's calls, and leaves its thread nobody to wake.
+        let spun = (0..1000).find_map(|_| {
+            self.end.try_lock().or_else(|| {
+                std::hint::spin_loop();
+                None
+            })
+        });
+        let mut end = spun.or_else(|| self.end.try_lock_for(AT_LEISURE / 10))?;
+        end.as_mut().map(|end| gauge::read(end, samples))
+    }
+}
+
 /// A link whose strands are coming up.
 pub(crate) struct Opening<L: Load>(Open<L>);
 
@@ -208,7 +230,15 @@ impl<L: Load> Opening<L> {
         braid_ffi::net::retransmit_often(&channel.socket);
         let (core, load) = L::new(config, &about, &stores);
         let wires = Wires::new(about.clone(), channel, load);
-        let end = End { core, wires, is_broken: false, released: false, peer_is_gone: false, error: None };
+        let end = End {
+            core,
+            wires,
+            is_broken: false,
+            released: false,
+            peer_is_gone: false,
+            error: None,
+            book: None,
+        };
         Self(Open { joint: Arc::new(Joint { about, end: Mutex::new(Some(end)), stores }), kept: None })
     }
 
@@ -262,7 +292,11 @@ impl<L: Load> Open<L> {
         let Some(socket) = joint.with_end(|end| end.wires.channel.socket.as_raw_fd()) else { return Ok(()) };
         // SAFETY: the socket is closed only when `self` is dropped.
         let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+        let open_book = |it: &Recorder| it.open(gauge::strands(about), Arc::<Joint<L>>::downgrade(joint));
+        let book = about.shared.recorder.as_ref().map(open_book);
         joint.with_end(|end| {
+            book.iter().for_each(|book| gauge::note_opening(book, end.link(), about.plan.paths.len()));
+            end.book = book;
             for path in
                 L::link(&mut end.core).live().iter().filter_map(|&id| about.plan.paths.get(usize::from(id)))
             {
@@ -309,6 +343,9 @@ impl<L: Load> Drop for Open<L> {
         self.about.abandoned.store(true, Ordering::Relaxed);
         if let Some(id) = self.kept {
             self.about.shared.keeper.withdraw(id, end.wires.channel.socket.as_fd());
+        }
+        if let Some(book) = end.book.take() {
+            book.close(|samples| gauge::read(&mut end, samples));
         }
         report::tell_counters(L::link(&mut end.core), &end.wires);
         end.wires.channel.send(&Message::Goodbye(L::farewell(&end.core)));

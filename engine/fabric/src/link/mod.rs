@@ -3,6 +3,7 @@
 //! One lock guards an end. NCCL's thread takes it for each call, and finds it free: the keeper comes only when the
 //! socket has news or nobody else is polling, and slow work is done without it.
 
+mod gauge;
 mod jobs;
 mod joint;
 mod net;
@@ -13,8 +14,8 @@ mod wires;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use braid_protocol::Event;
-use braid_protocol::link::{Config, Link};
+use braid_protocol::link::{Config, Flow, Link};
+use braid_protocol::{Event, StrandId};
 
 pub(crate) use jobs::Job;
 pub(crate) use joint::{End as LinkEnd, Joint, Open, Opening};
@@ -43,6 +44,7 @@ pub(crate) trait Load: Sized + Send + 'static {
     fn new(config: Config, about: &About, stores: &Self::Stores) -> (Self::Core, Self);
     fn link(core: &mut Self::Core) -> &mut Link;
     fn tend(end: &mut LinkEnd<Self>);
+    fn flow(core: &Self::Core, strand: StrandId) -> Flow;
 
     /// At the receiving end, the first thing that has not arrived.
     fn farewell(core: &Self::Core) -> Option<u64>;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use braid_protocol::Event;
-use braid_protocol::link::{Config, Link};
+use braid_protocol::link::{Config, Flow, Link};
 use braid_protocol::rma::{Add, Origin, Target};
+use braid_protocol::{Event, StrandId};
 
 use super::hub::Hub;
 use super::socket::{Parcels, Trip};
@@ -74,6 +74,11 @@ impl Load for Batches {
             Half::Target(target) => target.tend(&mut end.wires),
         }
         end.wires.load.hand_over_signals();
+    }
+
+    fn flow(half: &Half, strand: StrandId) -> Flow {
+        let Half::Origin(origin) = half else { return Flow::default() };
+        origin.flow(strand)
     }
 
     fn farewell(half: &Half) -> Option<u64> {

@@ -92,6 +92,6 @@ impl Listener {
             return Ok(None);
         }
         let sockets = std::mem::take(&mut self.data_sockets).into_values().collect();
-        Ok(Some(stream::Receiver::new(ends, channel, sockets, hello.smallest_stripe, settings)))
+        Ok(Some(stream::Receiver::new(ends, channel, sockets, hello.smallest_stripe, &self.shared)))
     }
 }

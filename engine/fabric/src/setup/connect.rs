@@ -60,7 +60,8 @@ impl Connecting {
             let Some((channel, plan)) = greeted else { return Ok(Poll::Pending) };
             let ends = self.caller.ends.clone();
             let Some(plan) = plan else {
-                let stream = stream::Sender::new(ends, channel, self.caller.take_data_sockets(), settings);
+                let stream =
+                    stream::Sender::new(ends, channel, self.caller.take_data_sockets(), &self.shared);
                 return Ok(Poll::Ready(Connection::Stream(stream)));
             };
             self.opening = Some(Opening::new(self.shared.clone(), ends, plan, channel, Default::default()));

@@ -70,7 +70,11 @@ pub(crate) struct Hello {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Party {
     pub host: String,
+    pub pid: u32,
+    pub process: u64,
     pub device: String,
+    /// The interface of its sockets.
+    pub interface: String,
     /// All its RDMA ports; none if it has only TCP.
     pub ports: Vec<PortFacts>,
     /// Those that make up the device.
@@ -97,7 +101,10 @@ impl Party {
     pub fn this(shared: &Shared, device: usize) -> Self {
         let mut party = Self {
             host: shared.host.name.clone(),
+            pid: std::process::id(),
+            process: shared.host.process,
             device: shared.devices.name(device),
+            interface: shared.devices.interface(device).name.clone(),
             allows_tcp: shared.settings.transport != Transport::Rdma,
             ..Self::default()
         };

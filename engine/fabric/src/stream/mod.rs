@@ -4,17 +4,23 @@
 //! of them. Data sockets carry nothing back, so a sender that closes has no unread input, and its kernel delivers
 //! all that it wrote. The little that does go back takes the set-up socket.
 
+mod gauge;
 mod receiver;
 mod sender;
 
+use std::net::TcpStream;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nccl_plugin_api::net::Route;
 use nccl_plugin_api::{Error, ErrorKind};
 
 pub use receiver::Receiver;
 pub use sender::Sender;
 
+use crate::Shared;
 use crate::setup::{Channel, Ends, Message};
 
 /// A message's length and tag.
@@ -47,12 +53,30 @@ struct Control {
     /// What the peer said as it ended.
     last_words: Option<Message>,
     error: Option<Error>,
+    recorded: Option<gauge::Recorded>,
+    /// The first data socket, if there is a profiler to tell.
+    route: Option<Route>,
 }
 
 impl Control {
-    fn new(ends: Ends, channel: Channel, settings: &crate::settings::Settings) -> Self {
-        let (give_up, abort_on_error) = (settings.give_up, settings.abort_on_error);
-        Self { ends, channel, give_up, abort_on_error, looked: Instant::now(), last_words: None, error: None }
+    fn new(ends: Ends, channel: Channel, sockets: &[Arc<TcpStream>], shared: &Shared) -> Self {
+        let (give_up, abort_on_error) = (shared.settings.give_up, shared.settings.abort_on_error);
+        let recorded =
+            shared.recorder.as_ref().map(|recorder| gauge::Recorded::new(recorder, &ends, sockets));
+        Self {
+            ends,
+            channel,
+            give_up,
+            abort_on_error,
+            looked: Instant::now(),
+            last_words: None,
+            error: None,
+            recorded,
+            route: sockets
+                .first()
+                .filter(|_| shared.is_profiled)
+                .map(|it| Route::Socket { descriptor: it.as_raw_fd() }),
+        }
     }
 
     #[inline]
@@ -89,12 +113,17 @@ impl Control {
         self.look(drop);
         let how = error.map(|error| format!(" ({error})")).unwrap_or_default();
         let why = crate::link::peer_ended(self.last_words.as_ref());
-        self.fail(ErrorKind::Remote, format!("{why}{how}"));
+        self.end(ErrorKind::Remote, format!("{why}{how}"), true);
     }
 
     #[cold]
     fn fail(&mut self, kind: ErrorKind, why: String) {
+        self.end(kind, why, false);
+    }
+
+    fn end(&mut self, kind: ErrorKind, why: String, peer_ended: bool) {
         if self.error.is_none() {
+            self.recorded.iter().for_each(|recorded| recorded.note_failure(&why, peer_ended));
             let error = self.error.insert(self.ends.error(kind, &why));
             self.channel.send(&Message::Abort(why));
             crate::link::abort_if(self.abort_on_error, error);

@@ -6,16 +6,17 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut, Read};
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::task::Poll;
 
 use braid_ffi::memory::copy_in_order;
 use braid_protocol::stream::{Claim, Posted};
-use nccl_plugin_api::net::{Buffer, Loans};
+use nccl_plugin_api::net::{Buffer, Loans, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 
 use super::{Control, HEADER, NOT_HOST_MEMORY, Stripes};
+use crate::Shared;
 use crate::link::too_long;
-use crate::settings::Settings;
 use crate::setup::{Channel, Ends, Message};
 
 /// Small messages are read many at a time into a buffer of this size, and copied out.
@@ -26,7 +27,7 @@ const MOST_SET_ASIDE: usize = 1 << 30;
 
 pub struct Receiver {
     control: Control,
-    sockets: Vec<TcpStream>,
+    sockets: Vec<Arc<TcpStream>>,
     stripes: Stripes,
     posted: Posted<Target>,
     /// Bytes read ahead from the first socket. Those from `start` to `end` are unused.
@@ -98,10 +99,11 @@ impl Receiver {
         channel: Channel,
         sockets: Vec<TcpStream>,
         smallest: u32,
-        settings: &Settings,
+        shared: &Shared,
     ) -> Self {
+        let sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
         Self {
-            control: Control::new(ends, channel, settings),
+            control: Control::new(ends, channel, &sockets, shared),
             stripes: Stripes { sockets: sockets.len(), smallest: smallest as usize },
             brought: vec![0; sockets.len()],
             sockets,
@@ -115,6 +117,10 @@ impl Receiver {
             set_aside: VecDeque::new(),
             set_aside_bytes: 0,
         }
+    }
+
+    pub fn route(&self) -> Option<Route> {
+        self.control.route
     }
 
     /// Posts tagged buffers, and gives the slot to test.
@@ -159,7 +165,7 @@ impl Receiver {
             self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
             let ahead = if self.last_len >= LONG { LONG / 4 } else { STAGING };
-            self.end += progress(self.sockets[0].read(&mut self.staging[self.end..ahead]))?;
+            self.end += progress(self.sockets[0].as_ref().read(&mut self.staging[self.end..ahead]))?;
             return Ok(());
         };
         let [a, b, c, d, tag @ ..] = *header;
@@ -202,7 +208,7 @@ impl Receiver {
             _ => &mut self.bounce[..len],
         };
         let mut whole = true;
-        for (index, (socket, brought)) in self.sockets.iter_mut().zip(&mut self.brought).enumerate() {
+        for (index, (socket, brought)) in self.sockets.iter().zip(&mut self.brought).enumerate() {
             let stripe = &mut bytes[self.stripes.of(len, index)];
             if index == 0 {
                 let staged = (self.end - self.start).min(stripe.len() - *brought);
@@ -220,11 +226,12 @@ impl Receiver {
                 0 => HEADER,
                 _ => 0,
             }];
-            let count =
-                match progress(socket.read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(ahead)])) {
-                    Err(Stop::Later) => 0,
-                    other => other?,
-                };
+            let count = match progress(
+                socket.as_ref().read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(ahead)]),
+            ) {
+                Err(Stop::Later) => 0,
+                other => other?,
+            };
             *brought += count.min(wanted);
             if count > wanted {
                 (self.start, self.end) = (0, count - wanted);

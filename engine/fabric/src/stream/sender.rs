@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::task::Poll;
 
 use braid_protocol::net::{GROUP_SIZE, GROUPS};
-use nccl_plugin_api::net::{Buffer, Loans};
+use nccl_plugin_api::net::{Buffer, Loans, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 use socket2::SockRef;
 
 use super::{Control, HEADER, NOT_HOST_MEMORY, Stripes};
-use crate::settings::Settings;
+use crate::Shared;
 use crate::setup::{Channel, Ends, Message};
 
 /// A longer message gains nothing by waiting to share a write.
@@ -35,24 +36,29 @@ pub struct Sender {
 }
 
 struct Lane {
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
     /// The message that it is at, and how many bytes of its share are written.
     message: u64,
     done: usize,
 }
 
 impl Sender {
-    pub(crate) fn new(ends: Ends, channel: Channel, sockets: Vec<TcpStream>, settings: &Settings) -> Self {
+    pub(crate) fn new(ends: Ends, channel: Channel, sockets: Vec<TcpStream>, shared: &Shared) -> Self {
+        let sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
         Self {
-            stripes: Stripes { sockets: sockets.len(), smallest: settings.smallest_stripe as usize },
+            control: Control::new(ends, channel, &sockets, shared),
+            stripes: Stripes { sockets: sockets.len(), smallest: shared.settings.smallest_stripe as usize },
             sockets: sockets.into_iter().map(|socket| Lane { socket, message: 0, done: 0 }).collect(),
             queue: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
             written: 0,
             held: 0,
             held_tags: Vec::new(),
             unlooked_bytes: 0,
-            control: Control::new(ends, channel, settings),
         }
+    }
+
+    pub fn route(&self) -> Option<Route> {
+        self.control.route
     }
 
     /// Starts a send, and gives the number to test.

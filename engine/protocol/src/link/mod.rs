@@ -95,6 +95,17 @@ pub struct Counters {
     pub redraws: u64,
 }
 
+/// What only the sending end knows of a strand.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Flow {
+    /// The bytes that were timed, and for how long they were in flight.
+    pub timed_bytes: u64,
+    pub busy: Nanos,
+    /// Bytes in flight on it, and bytes that no strand of the link has taken.
+    pub queued: u64,
+    pub backlog: u64,
+}
+
 /// The meaning of a link's messages.
 pub(crate) trait Traffic<W> {
     /// Whether a caller is waiting for the link.
@@ -278,6 +289,12 @@ impl Link {
         self.strands[usize::from(strand)].counters
     }
 
+    /// For how long an acknowledgement has been due on a live strand. For any other, how long callers had no path.
+    pub fn silence(&self, strand: StrandId) -> Nanos {
+        let strand = &self.strands[usize::from(strand)];
+        if strand.state == State::Live { strand.watch.silence } else { self.pathless }
+    }
+
     /// Hears that the peer closed or died. What it sent before may still be on its way.
     pub fn peer_has_ended(&mut self) {
         self.peer_ended.get_or_insert(0);
@@ -315,7 +332,7 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn lead(&self) -> Option<StrandId> {
+    pub fn lead(&self) -> Option<StrandId> {
         self.lead
     }
 

@@ -48,7 +48,7 @@ pub(super) struct Outbox {
     /// Offers of a group that is coming by control messages. Keys change a whole group at a time.
     incoming: [Offer; GROUP_SIZE],
     strands: Vec<Flights>,
-    scheduler: Scheduler,
+    pub scheduler: Scheduler,
     longest_tail: u32,
 }
 

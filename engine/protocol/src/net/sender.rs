@@ -3,7 +3,7 @@
 use super::outbox::{Message, Outbox};
 use super::{Buffer, BufferId, GROUP_SIZE, Offer, POLLS_PER_TENDING, SendWire, slot_of};
 use crate::StrandId;
-use crate::link::{Config, Failure, Link};
+use crate::link::{Config, Failure, Flow, Link};
 use crate::schedule::pace::WORTH_TIMING;
 
 /// The sending end of a link, and its leader.
@@ -140,6 +140,10 @@ impl Sender {
             }
         }
         self.link.peer_has_ended();
+    }
+
+    pub fn flow(&self, strand: StrandId) -> Flow {
+        self.outbox.scheduler.flow(strand, self.outbox.backlog)
     }
 
     /// Whether an unfinished send lies in the region.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::batch::{Batch, Cursor, Order, Queue};
 use super::{Kind, Operation, OriginWire};
-use crate::link::{Config, Failure, Link, Traffic};
+use crate::link::{Config, Failure, Flow, Link, Traffic};
 use crate::net::LONGEST_PIECE;
 use crate::schedule::Scheduler;
 use crate::{Cause, StrandId};
@@ -78,6 +78,10 @@ impl Origin {
     #[inline]
     pub fn done(&self) -> u64 {
         self.outbox.queue.done
+    }
+
+    pub fn flow(&self, strand: StrandId) -> Flow {
+        self.outbox.scheduler.flow(strand, self.outbox.backlog)
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &Operation> {

@@ -4,7 +4,7 @@ pub(crate) mod pace;
 mod share;
 mod spread;
 
-use crate::link::{Link, Role};
+use crate::link::{Flow, Link, Role};
 
 use crate::{Note, Outlet, StrandId, Wire};
 use pace::{Pace, WORTH_TIMING};
@@ -162,6 +162,11 @@ impl Scheduler {
             }
         }
         self.regroup();
+    }
+
+    pub fn flow(&self, strand: StrandId, backlog: u64) -> Flow {
+        let Pace { timed: (timed_bytes, busy), queued, .. } = self.paces[usize::from(strand)];
+        Flow { timed_bytes, busy, queued, backlog }
     }
 
     /// Hears that a fence took everything off a strand.

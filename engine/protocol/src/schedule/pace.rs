@@ -36,6 +36,8 @@ pub(crate) struct Pace {
     pub window: u64,
     pub queued: u64,
     pub idle_since: Nanos,
+    /// The same two sums, never decayed, for the records.
+    pub timed: (u64, Nanos),
 }
 
 impl Pace {
@@ -51,6 +53,7 @@ impl Pace {
             window: 0,
             queued: 0,
             idle_since: 0,
+            timed: (0, 0),
         };
         pace.derive();
         pace
@@ -70,6 +73,7 @@ impl Pace {
         let Some(since) = self.busy_since else { return };
         self.bytes = self.bytes * MEMORY + bytes as f32;
         self.nanos = self.nanos * MEMORY + now.saturating_sub(since) as f32;
+        self.timed = (self.timed.0 + bytes, self.timed.1 + now.saturating_sub(since));
         self.samples = self.samples.saturating_add(1);
         self.busy_since = (self.queued > 0).then_some(now);
         self.idle_since = now;

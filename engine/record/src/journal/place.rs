@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use braid_settings::Recording;
 
+use crate::Plugin;
+
 /// The variables by which launchers name a job, on all its hosts alike.
 const JOB_VARIABLES: [&str; 5] =
     ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID"];
@@ -53,6 +55,24 @@ impl Place {
             limit: u64::from(settings.limit_mib) << 20,
             host: hostname + &alias.unwrap_or_default(),
         }
+    }
+}
+
+impl Place {
+    /// Moves to where this process's profiler writes, which may have named the job after another communicator.
+    /// The libraries share no memory, so its open file tells.
+    pub fn beside_profiler(mut self) -> Self {
+        let descriptors = (!self.is_named).then(|| fs::read_dir("/proc/self/fd").ok()).flatten();
+        let mut files =
+            descriptors.into_iter().flatten().filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+        let is_profilers = |file: &PathBuf| {
+            crate::series::split(file)
+                .is_some_and(|it| it.0.extension() == Some(Plugin::Profiler.name().as_ref()))
+        };
+        if let Some(directory) = files.find(is_profilers).as_deref().and_then(Path::parent) {
+            self.directories.insert(0, directory.into());
+        }
+        self
     }
 }
 

@@ -1,8 +1,8 @@
 //! NCCL's net messages, as a link's load.
 
-use braid_protocol::Event;
-use braid_protocol::link::{Config, Link};
+use braid_protocol::link::{Config, Flow, Link};
 use braid_protocol::net::{self, Buffer};
+use braid_protocol::{Event, StrandId};
 use nccl_plugin_api::ErrorKind;
 use parking_lot::Mutex;
 
@@ -88,6 +88,11 @@ impl Load for Messages {
             Half::Sending(sender) => sender.tend(&mut end.wires),
             Half::Receiving(receiver) => receiver.tend(&mut end.wires),
         }
+    }
+
+    fn flow(core: &Core, strand: StrandId) -> Flow {
+        let Half::Sending(sender) = &core.half else { return Flow::default() };
+        sender.flow(strand)
     }
 
     fn farewell(core: &Core) -> Option<u64> {

@@ -10,14 +10,14 @@ use std::task::Poll;
 
 use braid_protocol::link::Failure;
 use braid_protocol::net::{Buffer, BufferId};
-use nccl_plugin_api::net::Receive;
+use nccl_plugin_api::net::{Receive, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 
 use load::Half;
 pub(crate) use load::Messages;
 pub use registry::{Region, Registrar};
 
-use super::{About, Open};
+use super::{About, Open, gauge};
 use crate::setup::End;
 
 impl About {
@@ -43,6 +43,10 @@ fn describe(buffer: nccl_plugin_api::net::Buffer, tag: i32, region: Option<&Regi
 pub struct Sender(pub(crate) Open<Messages>);
 
 impl Sender {
+    pub fn route(&self) -> Option<Route> {
+        gauge::route(&self.0)
+    }
+
     /// Starts a send, and gives the id to test.
     #[inline(always)]
     pub fn send(
@@ -81,6 +85,10 @@ impl Sender {
 pub struct Receiver(pub(crate) Open<Messages>);
 
 impl Receiver {
+    pub fn route(&self) -> Option<Route> {
+        gauge::route(&self.0)
+    }
+
     /// Offers a group of buffers, and gives the slot to test.
     #[inline(always)]
     pub fn receive(&mut self, group: &[Receive<'_, Region>]) -> Result<Option<usize>> {

@@ -23,6 +23,7 @@ mod library;
 pub mod log;
 mod net;
 pub mod one_sided;
+pub mod profiler;
 mod properties;
 mod region;
 pub mod rma;

@@ -2,6 +2,7 @@
 //!
 //! It writes to the workspace's target folder and the user's cache, and installs missing system packages.
 
+mod archive;
 pub mod build;
 pub mod cache;
 pub mod cuda;
@@ -10,4 +11,5 @@ pub mod lab;
 pub mod nccl;
 pub mod packages;
 pub mod process;
+pub mod readers;
 pub mod wheel;

@@ -37,7 +37,8 @@ fn requirement(version: &str) -> Result<String> {
     Ok(format!("nvidia-nccl-cu{}=={version}", if numbers < FIRST_CU13 { 12 } else { 13 }))
 }
 
-fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
+/// Unpacks the wheels that meet `requirements` into `folder`, without their dependencies.
+pub(crate) fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
     let pip = || {
         let mut command = Command::new("python3");
         command.args(["-m", "pip"]);
@@ -45,7 +46,7 @@ fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
     };
     if !process::succeeds(pip().arg("--version")) {
         packages::ensure(&["python3-pip"])?;
-        ensure!(process::succeeds(pip().arg("--version")), "`python3 -m pip` is needed to fetch NCCL");
+        ensure!(process::succeeds(pip().arg("--version")), "`python3 -m pip` is needed for wheels");
     }
     process::announce(&format!(
         "Fetching {} with pip into {}",

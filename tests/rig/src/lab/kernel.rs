@@ -10,6 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::system_command;
+use crate::archive::Archive;
 use crate::{cache, packages, process};
 
 /// The first that exists is used: they are for Debian 12, Debian 13, Ubuntu 22.04 and later Ubuntu.
@@ -50,20 +51,8 @@ pub fn fetch() -> Result<PathBuf> {
 
 /// Downloads the kernel and a static shell, and unpacks them under `root`.
 fn unpack(root: &Path) -> Result<()> {
-    // Package lists of our own need no root, and are never stale or missing.
-    let work = tempfile::tempdir()?;
-    fs::create_dir_all(work.path().join("lists/partial"))?;
-    let apt = |program: &str| {
-        let mut command = system_command(program);
-        command.current_dir(work.path()).args(["-qq", "-oAPT::Sandbox::User=root"]);
-        command.arg(format!("-oDir::State::Lists={}/lists", work.path().display()));
-        command.arg(format!("-oDir::Cache={}", work.path().display()));
-        command
-    };
-    process::output(apt("apt-get").arg("update")).context("the lab needs Debian or Ubuntu on x86-64")?;
-    let parts_of = |package: &str| {
-        process::output(apt("apt-cache").args(["depends", package])).map(|text| kernel_parts(&text))
-    };
+    let archive = Archive::open().context("the lab needs Debian or Ubuntu on x86-64")?;
+    let parts_of = |package: &str| archive.depends(package).map(|text| kernel_parts(&text));
     let mut unvisited = METAPACKAGES
         .iter()
         .find_map(|package| parts_of(package).ok().filter(|parts| !parts.is_empty()))
@@ -74,14 +63,7 @@ fn unpack(root: &Path) -> Result<()> {
             unvisited.extend(parts_of(&package)?);
         }
     }
-    process::output(apt("apt-get").arg("download").args(&wanted))?;
-    for entry in fs::read_dir(work.path())? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "deb") {
-            process::output(Command::new("dpkg-deb").arg("--extract").arg(path).arg(root))?;
-        }
-    }
-    Ok(())
+    archive.unpack(&wanted, root)
 }
 
 /// The packages in the output of `apt-cache depends` that hold a kernel or its modules.

@@ -9,7 +9,7 @@ use nccl_plugin_api::{Error, ErrorKind, Result};
 
 /// The releases on which the suites run our queues.
 const TESTED: [u32; 2] = [23007, 23102];
-const PREFERS_ITS_PROXY: u32 = 23100;
+const PREFERS_ITS_OWN: u32 = 23100;
 /// Later releases use the v13 table only if it is named as the RMA plugin.
 const KNOWS_V14: u32 = 23005;
 const PROXY_TYPE: u8 = 2;
@@ -32,8 +32,8 @@ impl Offer {
             return Self::Declined(format!("{}. {OTHER_ROUTE}", untested(release)));
         };
         match gin_type {
-            None if release >= PREFERS_ITS_PROXY => Self::Doubtful(format!(
-                "NCCL {} prefers its own GIN proxy to Braid's queues whenever it has an RMA transport. \
+            None if release >= PREFERS_ITS_OWN => Self::Doubtful(format!(
+                "NCCL {} prefers its own GIN backends to Braid's queues. \
                  Set NCCL_GIN_TYPE=4 for Braid's queues. {OTHER_ROUTE}",
                 dotted(release)
             )),

@@ -2,6 +2,8 @@
 
 use braid_rig::nccl::{Job, Outcome};
 
+use crate::rma::{RDMA, TCP, payload};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     /// The GIN plugin's own queues and threads.
@@ -30,12 +32,13 @@ impl Route {
     pub fn assert_taken(self, outcome: &Outcome) {
         if self == Self::Queues {
             outcome.assert_all_logged("gin: reported=4 backend=2");
-            assert!(
-                outcome.figures("Braid: GIN queues closed", "descriptors").iter().all(|&count| count > 0.0)
-            );
+            // NCCL also makes contexts for its own kernels, which stay unused.
+            let were_used = |line: &str| line.contains("Braid: GIN queues closed") && !line.ends_with("=0");
+            assert!(outcome.logs.iter().all(|log| log.lines().any(were_used)), "{outcome}");
         } else {
             outcome.assert_all_logged("gin: reported=2 backend=2").assert_none_logged("GIN queues on");
         }
-        outcome.assert_all_logged("a lane carried");
+        let carried = |line: &str| payload(line, RDMA) + payload(line, TCP) > 0;
+        assert!(outcome.logs.iter().any(|log| log.lines().any(carried)), "{outcome}");
     }
 }

@@ -1,10 +1,9 @@
 //! NCCL's unmodified device headers, compiled for the CPU, on three ranks of stock NCCL.
 
-use braid_fake_verbs::{Fabric, Host};
 use braid_rig::nccl::{Job, Outcome};
 use braid_suites::gin::Route;
 
-use crate::{fabric, on, plain};
+use crate::{fabric, fabric_of, on, plain};
 
 const STEPS: &str = "init gin gin-barriers destroy";
 
@@ -57,9 +56,7 @@ fn every_operation_passes_by_the_v13_table_under_2_30_4_with_one_warning() {
 
 #[test]
 fn windows_and_signals_are_registered_by_dma_buf_where_nothing_else_works() {
-    let host = |node| Host::new(&format!("h{node}"), [plain(&format!("10.0.0.{}", node + 1))]);
-    let fabric =
-        Fabric::new((0..2).map(|node| host(node).with(|it| (it.dma_buf, it.peer_memory) = (true, None))));
+    let fabric = fabric_of(2, plain, |host| (host.dma_buf, host.peer_memory) = (true, None));
     let job = Route::Queues.job(2, "rdma").steps("init gin destroy").env("SIM_CONTEXTS", "1");
     Route::Queues.assert_taken(&on(&fabric, 2, job).run().unwrap());
     fabric.assert_no_violations();

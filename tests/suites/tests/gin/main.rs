@@ -23,10 +23,15 @@ fn on_both_transports(body: Body<()>) {
     assert!(fabric.report("a").bytes_received > 0);
 }
 
-/// Hosts `h0`, `h1` and so on, whose GPUs see a write only once it has been flushed.
-fn fabric(hosts: usize, nic: impl Fn(&str) -> Device) -> Fabric {
+/// Hosts `h0`, `h1` and so on, each with one NIC.
+fn fabric_of(hosts: usize, nic: fn(&str) -> Device, change: fn(&mut Host)) -> Fabric {
     let host = |node| Host::new(&format!("h{node}"), [nic(&format!("10.0.0.{}", node + 1))]);
-    Fabric::new((0..hosts).map(|node| host(node).with(|host| host.needs_flush = true)))
+    Fabric::new((0..hosts).map(|node| host(node).with(change)))
+}
+
+/// Its GPUs see a write only once it has been flushed.
+fn fabric(hosts: usize, nic: fn(&str) -> Device) -> Fabric {
+    fabric_of(hosts, nic, |host| host.needs_flush = true)
 }
 
 fn plain(address: &str) -> Device {

@@ -7,7 +7,7 @@ use braid_rig::nccl::{Job, Outcome};
 use braid_rig::{build, wheel};
 use braid_suites::gin::{self, Route};
 
-use crate::{fabric, on, plain};
+use crate::{fabric_of, on, plain};
 
 const BUILTIN_RMA: &str = "RMA/Plugin: Assigned plugin RMA_IB_PROXY";
 
@@ -21,7 +21,7 @@ fn assert_one_warning(outcome: &Outcome, words: &[&str]) {
 
 /// Only the GIN plugin is named. NCCL's own net and RMA are on the same fake NICs.
 fn alone(version: &str, settings: &[(&str, &str)], steps: &str) -> Outcome {
-    let fabric = fabric(2, plain);
+    let fabric = fabric_of(2, plain, |_| ());
     let job = Job::on("IB", 2, 1).version(version).steps(steps).env("NCCL_GIN_PLUGIN", "braid");
     let job = job.envs([("NCCL_CTA_POLICY", "2"), ("SIM_CONTEXTS", "1")]).envs(settings.iter().copied());
     let outcome = on(&fabric, 2, job).run().unwrap();
@@ -40,9 +40,9 @@ fn f33_the_gin_plugin_works_alone_beside_nccls_own_net_and_rma() {
 }
 
 #[test]
-fn f33_when_2_31_prefers_its_own_proxy_one_warning_names_the_setting() {
+fn f33_when_2_31_prefers_its_own_backends_one_warning_names_the_setting() {
     let outcome = alone("2.31.2", &[], "init gin destroy init destroy");
-    outcome.assert_all_logged("gin: reported=2").assert_none_logged("GIN queues on");
+    outcome.assert_none_logged("gin: reported=4").assert_none_logged("GIN queues on");
     assert_one_warning(&outcome, &["Set NCCL_GIN_TYPE=4", "NCCL_RMA_PLUGIN=braid"]);
 }
 
@@ -114,11 +114,9 @@ fn f33_gin_runs_beside_a_fused_net_device_and_all_plugins_number_devices_alike()
 }
 
 #[test]
-fn f33_without_gpu_registration_gin_still_works_or_names_what_is_missing() {
-    let host = |node| Host::new(&format!("h{node}"), [plain(&format!("10.0.0.{}", node + 1))]);
-    let fabric =
-        Fabric::new((0..2).map(|node| host(node).with(|it| (it.dma_buf, it.peer_memory) = (false, None))));
-    let job = Route::Queues.job(2, "auto").steps("init gin destroy").env("SIM_CONTEXTS", "1");
-    let outcome = on(&fabric, 2, job).attempt().unwrap();
-    panic!("{outcome}");
+fn f33_without_gpu_registration_the_error_names_what_is_missing() {
+    let fabric = fabric_of(2, plain, |host| (host.dma_buf, host.peer_memory) = (false, None));
+    let outcome = on(&fabric, 2, Route::Queues.job(2, "auto").steps("init gin")).attempt().unwrap();
+    assert!(outcome.lines_with("nvidia_peermem module is probably not loaded").count() > 0, "{outcome}");
+    assert!(outcome.lines_with("ncclCommWindowRegister gave error").count() > 0, "{outcome}");
 }

@@ -98,7 +98,8 @@ impl Turn<'_> {
     fn flushes_finish_gets(&mut self) -> Result<()> {
         let (gin, context) = (&mut *self.gin, self.context);
         gin.get(context, gin.next, payload(FETCHED))?;
-        gin.flush(context)?;
+        // In 2.30.4 only a wait asks that gets be made visible.
+        device::ginFlush(gin.device, context, if gin.facts.has_fences == 0 { gin.next } else { device::ALL })?;
         holds(gin, FETCHED, gin.next).context("after a get and a flush")?;
         gin.get(context, gin.index, payload(FETCHED + 1))?;
         device::ginFlush(gin.device, context, gin.index)?;

@@ -8,6 +8,7 @@ use braid_rig::lab::{self, Guest};
 use braid_rig::nccl::{BRAID_SETTINGS, Job, Outcome};
 use braid_rig::{build, wheel};
 use braid_suites::drill;
+use braid_suites::gin::Route;
 
 pub fn over_tcp() -> Result<()> {
     let job = Job::on_braid(3, 1).steps("init allreduce destroy").env("BRAID_TRANSPORT", "tcp");
@@ -18,7 +19,19 @@ pub fn over_tcp() -> Result<()> {
         outcome.logs[0].lines().filter_map(drill::braid_says).find(|line| drill::is_start_up(line));
     println!("  rank 0: {}", start_up.context("Braid logged no start-up line")?);
     sum_up(&outcome, "all-reduces of 0 bytes to 12 MiB");
+    gin_exchange()?;
     conclude("NCCL's binary, Braid and TCP are real. The GPUs are played by the CPU.")
+}
+
+fn gin_exchange() -> Result<()> {
+    println!("\nRunning NCCL's GIN device headers on 3 simulated nodes.\n");
+    let outcome = Route::Queues.job(3, "tcp").steps("init gin destroy").env("SIM_CONTEXTS", "2").run()?;
+    Route::Queues.assert_taken(&outcome);
+    let said = outcome.logs[0].lines().filter_map(drill::braid_says);
+    let queues = said.filter(|line| line.starts_with("GIN queues on")).last();
+    println!("  rank 0: {}", queues.context("Braid logged no GIN queues")?);
+    sum_up(&outcome, "GIN puts, gets, counters, and strong and weak signals");
+    Ok(())
 }
 
 /// Starts this same command in the lab guest, where it makes the network and runs the job.

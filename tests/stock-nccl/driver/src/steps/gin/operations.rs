@@ -99,7 +99,11 @@ impl Turn<'_> {
         let (gin, context) = (&mut *self.gin, self.context);
         gin.get(context, gin.next, payload(FETCHED))?;
         // In 2.30.4 only a wait asks that gets be made visible.
-        device::ginFlush(gin.device, context, if gin.facts.has_fences == 0 { gin.next } else { device::ALL })?;
+        device::ginFlush(
+            gin.device,
+            context,
+            if gin.facts.has_fences == 0 { gin.next } else { device::ALL },
+        )?;
         holds(gin, FETCHED, gin.next).context("after a get and a flush")?;
         gin.get(context, gin.index, payload(FETCHED + 1))?;
         device::ginFlush(gin.device, context, gin.index)?;

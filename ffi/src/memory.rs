@@ -9,7 +9,9 @@ use rustix::mm::{MapFlags, ProtFlags};
 use crate::{CallError, Result};
 
 pub fn page_size() -> usize {
-    rustix::param::page_size()
+    // Not rustix: it asks the kernel for the start-up vector, which under valgrind is not this program's.
+    // SAFETY: it has no preconditions.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }
 
 /// Whether the CPU can read this byte. The kernel tries it, so a wrong guess is no crash.

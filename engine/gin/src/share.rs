@@ -1,6 +1,7 @@
 //! The part of a set of contexts that one thread serves: some queues, and the lane that carries them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,7 @@ pub(crate) struct Share {
     /// What an earlier closing call waited for in vain.
     overdue: Mutex<Marks>,
     failure: OnceLock<Error>,
+    has_panicked: AtomicBool,
     abort_on_error: bool,
     windows: OwnWindows,
     memory: Arc<Memory>,
@@ -51,8 +53,17 @@ impl Share {
         windows: OwnWindows,
         abort_on_error: bool,
     ) -> Self {
-        let (queues, overdue) = (Mutex::new(queues), Mutex::default());
-        Self { lane, queues, overdue, failure: OnceLock::new(), abort_on_error, windows, memory }
+        let (overdue, failure, has_panicked) = Default::default();
+        Self {
+            lane,
+            queues: Mutex::new(queues),
+            overdue,
+            failure,
+            has_panicked,
+            abort_on_error,
+            windows,
+            memory,
+        }
     }
 
     fn board(&self) -> Board<'_> {
@@ -68,7 +79,11 @@ impl Share {
 
     /// Takes what kernels have posted, rings one doorbell, and reports what has finished.
     pub fn pass(&self, every_queue: bool) -> Outcome {
+        if self.has_panicked.load(Ordering::Relaxed) {
+            return Outcome::Idle;
+        }
         catch_unwind(AssertUnwindSafe(|| self.try_pass(every_queue))).unwrap_or_else(|_| {
+            self.has_panicked.store(true, Ordering::Relaxed);
             self.fail(Error::new(ErrorKind::Internal, "a GIN progress thread panicked"));
             Outcome::Idle
         })

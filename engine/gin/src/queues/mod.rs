@@ -19,6 +19,9 @@ use queue::{Queue, Ticket, invalid};
 
 /// The most descriptors that a pass takes from one queue.
 const BATCH: u32 = 256;
+/// With so many operations unfinished for a peer, more stay in their queues. They then leave in long runs, whose
+/// signals merge, and a context's first operation never waits behind all that the others have posted.
+const BACKLOG: u32 = 2048;
 /// The idle queues that a pass looks at.
 const STRETCH: usize = 512;
 /// The empty passes after which a queue is no longer hot.
@@ -74,10 +77,13 @@ pub(crate) struct Queues {
     /// Each queue's next slot, kept apart so that a sweep reads little else.
     heads: Vec<usize>,
     hot: Vec<usize>,
+    /// Scratch space for a drain.
+    served: Vec<usize>,
     cursor: usize,
     sweeps: u32,
     /// By peer, oldest first.
     flights: Vec<VecDeque<Flight>>,
+    unfinished: Vec<u32>,
     awaited_peers: Vec<usize>,
     /// How many descriptors have been taken.
     pub taken: u64,
@@ -98,10 +104,12 @@ impl Queues {
             reachable: queues.partition_point(|queue| shape.reaches(queue.peer)),
             heads: queues.iter().map(|queue| queue.head(shape.depth)).collect(),
             hot: Vec::with_capacity(queues.len()),
+            served: Vec::with_capacity(queues.len()),
             queues,
             cursor: 0,
             sweeps: 0,
             flights: (0..shape.ranks).map(|_| VecDeque::new()).collect(),
+            unfinished: vec![0; shape.ranks],
             awaited_peers: Vec::with_capacity(shape.ranks),
             taken: 0,
         }
@@ -123,20 +131,26 @@ impl Queues {
         }
     }
 
-    /// Starts up to a batch from each hot queue.
+    /// Starts up to a batch from each hot queue whose peer has room. The others come first in the next pass.
     pub fn drain(&mut self, board: &Board<'_>, carrier: &mut impl Carrier) -> Result<()> {
-        let mut position = 0;
-        while let Some(&index) = self.hot.get(position) {
-            let before = self.taken;
+        let mut waiting = 0;
+        for position in 0..self.hot.len() {
+            let (index, before) = (self.hot[position], self.taken);
+            let peer = self.queues[index].peer;
+            if self.unfinished[peer] >= BACKLOG {
+                self.hot[waiting] = index;
+                waiting += 1;
+                continue;
+            }
             self.drain_queue(index, board, carrier).map_err(|error| self.blame(index, &error))?;
             let queue = &mut self.queues[index];
             queue.heat = if self.taken == before { queue.heat - 1 } else { COOLING };
-            if queue.heat == 0 {
-                self.hot.swap_remove(position);
-            } else {
-                position += 1;
+            if queue.heat > 0 {
+                self.served.push(index);
             }
         }
+        self.hot.truncate(waiting);
+        self.hot.append(&mut self.served);
         Ok(())
     }
 
@@ -157,6 +171,7 @@ impl Queues {
             let operation = descriptor.decode(shape.layout).map_err(invalid)?;
             let (ticket, counter) = queue.start(operation, head, shape, board, carrier)?;
             self.taken += 1;
+            self.unfinished[queue.peer] += 1;
             let (flight, flights) =
                 (Flight { queue: index, end: queue.taken, ticket, counter }, &mut self.flights[queue.peer]);
             match flights.back_mut() {
@@ -192,6 +207,7 @@ impl Queues {
                     board.counters[counter].fetch_add(1, Ordering::Release);
                 }
                 let queue = &mut self.queues[flight.queue];
+                self.unfinished[peer] -= flight.end.wrapping_sub(queue.finished);
                 queue.finished = flight.end;
                 board.consumed[queue.consumer_index].store(flight.end, Ordering::Release);
                 any = true;
@@ -227,6 +243,7 @@ impl Queues {
     pub fn discard(&mut self, board: &Board<'_>) -> bool {
         self.flights.iter_mut().for_each(VecDeque::clear);
         self.awaited_peers.clear();
+        self.unfinished.fill(0);
         let mut any = false;
         for queue in &mut self.queues {
             while Descriptor::take(&board.slots[queue.head(self.shape.depth)]).is_some() {

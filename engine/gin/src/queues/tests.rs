@@ -169,6 +169,25 @@ fn random_traffic_is_reported_in_order_and_only_once_finished_across_the_wrap() 
 }
 
 #[test]
+fn queues_to_a_busy_peer_take_turns_in_long_runs_and_hold_up_no_other_peer() {
+    const CONTEXTS: usize = 20;
+    let (gpu, mut queues, mut network) = Gpu::new(Request { contexts: CONTEXTS, ..REQUEST });
+    for round in 1..=2 * CONTEXTS {
+        (0..CONTEXTS).for_each(|context| while gpu.post(context, 1, put(Some(0), None)) {});
+        assert!(gpu.post(round % CONTEXTS, 2, put(None, None)));
+        (0..2).for_each(|_| gpu.pass(&mut queues, &mut network).unwrap());
+        assert_eq!(network.started[1].len() - network.finished[1], BACKLOG as usize);
+        assert_eq!(network.started[2].len(), round);
+        network.finished[1] += BATCH as usize;
+    }
+    let runs: Vec<_> = network.started[1].chunk_by(|one, next| one.2 == next.2).collect();
+    assert!(runs.iter().all(|run| run.len() == BATCH as usize));
+    let signals: std::collections::BTreeSet<_> =
+        runs[..CONTEXTS].iter().map(|run| run[0].2.unwrap().offset).collect();
+    assert_eq!(signals.len(), CONTEXTS, "each had a turn before any had two");
+}
+
+#[test]
 fn one_pass_drains_a_burst_and_then_the_queue_cools() {
     let (gpu, mut queues, mut network) = Gpu::new(REQUEST);
     (0..200).for_each(|_| assert!(gpu.post(128, 1, put(None, None))));

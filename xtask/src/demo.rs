@@ -27,8 +27,8 @@ fn gin_exchange() -> Result<()> {
     println!("\nRunning NCCL's GIN device headers on 3 simulated nodes.\n");
     let outcome = Route::Queues.job(3, "tcp").steps("init gin destroy").env("SIM_CONTEXTS", "2").run()?;
     Route::Queues.assert_taken(&outcome);
-    let said = outcome.logs[0].lines().filter_map(drill::braid_says);
-    let queues = said.filter(|line| line.starts_with("GIN queues on")).last();
+    let mut said = outcome.logs[0].lines().filter_map(drill::braid_says);
+    let queues = said.rfind(|line| line.starts_with("GIN queues on"));
     println!("  rank 0: {}", queues.context("Braid logged no GIN queues")?);
     sum_up(&outcome, "GIN puts, gets, counters, and strong and weak signals");
     Ok(())

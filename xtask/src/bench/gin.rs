@@ -4,20 +4,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use braid_fake_verbs::{Device, Fabric, Host};
 use braid_host::gin::Config;
-use braid_rig::nccl::Job;
 use braid_suites::gin::{self, Descriptor, Route, SMALL};
 
-pub const ROWS: [&str; 4] = ["rate-4", "rate-129", "idle", "many"];
+pub const ROWS: [&str; 6] = ["tcp-4", "tcp-129", "verbs-4", "verbs-129", "idle", "many"];
 
-const ROUNDS: usize = 5;
-const PUTS: usize = 2_000_000;
+const ROUNDS: usize = 3;
+const PUTS: u32 = 100_000;
 const TARGET: f64 = 2.0;
 
 pub fn run(rows: &[&str]) -> Result<()> {
-    rows.iter().try_for_each(|&row| match row.strip_prefix("rate-") {
-        Some(contexts) => rate(contexts),
+    rows.iter().try_for_each(|&row| match row.split_once('-') {
+        Some((transport, contexts)) => rate(transport, contexts),
         None if row == "idle" => idle(),
         None => many(),
     })
@@ -28,26 +26,41 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// The routes take turns, on loopback TCP.
-fn rate(contexts: &str) -> Result<()> {
-    let measure = |route: Route| -> Result<f64> {
-        let job = route.job(2, "tcp").steps("init gin-rate destroy").env("SIM_CONTEXTS", contexts);
-        let outcome = job.env("SIM_PUTS", PUTS.to_string()).run()?;
-        route.assert_taken(&outcome);
-        Ok(outcome.figures("gin-rate:", "per_second")[0] / 1e6)
-    };
-    println!("8-byte puts with a weak signal, over {contexts} contexts, in millions a second");
+/// One job's puts a second. On verbs, also the work requests of both NICs for each put.
+fn measure(route: Route, transport: &str, contexts: &str) -> Result<(f64, String)> {
+    let fabric = (transport == "verbs").then(|| gin::fabric_of(2, gin::plain, |_| ()));
+    let job = fabric.as_ref().map_or_else(|| route.job(2, "tcp"), |it| gin::on(it, 2, route.job(2, "rdma")));
+    let job =
+        job.steps("init gin-rate destroy").envs([("SIM_CONTEXTS", contexts), ("SIM_COPY_LATE_US", "0")]);
+    let outcome = job.env("SIM_PUTS", PUTS.to_string()).run()?;
+    route.assert_taken(&outcome);
+    let requests = fabric.map_or(String::new(), |fabric| {
+        let all = fabric.report("*");
+        let requests = all.requests.writes + all.requests.writes_with_immediate + all.requests.reads;
+        // The job's warm-up adds a twentieth.
+        let [requests, doorbells] = [requests, all.doorbells].map(|it| it as f64 / (1.05 * f64::from(PUTS)));
+        format!(" ({requests:.2} work requests and {doorbells:.3} doorbells each)")
+    });
+    Ok((outcome.figures("gin-rate:", "per_second")[0], requests))
+}
+
+/// The routes take turns.
+fn rate(transport: &str, contexts: &str) -> Result<()> {
+    let rig = if transport == "verbs" { "the fake verbs library" } else { "loopback TCP" };
+    println!("8-byte puts with a weak signal in a second, from {contexts} contexts over {rig}");
     let mut ratios = Vec::new();
     for _ in 0..ROUNDS {
-        let (proxy, ours) = (measure(Route::Proxy)?, measure(Route::Queues)?);
-        println!("  NCCL's proxy {proxy:6.3}, Braid's queues {ours:6.3}, ratio {:.2}", ours / proxy);
+        let (proxy, its_work) = measure(Route::Proxy, transport, contexts)?;
+        let (ours, our_work) = measure(Route::Queues, transport, contexts)?;
+        println!(
+            "  NCCL's proxy {proxy:.0}{its_work}, Braid's queues {ours:.0}{our_work}: {:.2}",
+            ours / proxy
+        );
         ratios.push(ours / proxy);
     }
     let ratio = median(ratios);
-    println!(
-        "  median ratio {ratio:.2}: the target of {TARGET} is {}\n",
-        if ratio >= TARGET { "met" } else { "MISSED" }
-    );
+    let verdict = if ratio >= TARGET { "met" } else { "MISSED" };
+    println!("  median ratio {ratio:.2}: the target of {TARGET} is {verdict}\n");
     Ok(())
 }
 
@@ -98,12 +111,9 @@ fn many() -> Result<()> {
     const RANKS: usize = 8;
     println!("129 contexts of depth 1,024 on {RANKS} ranks of the fake verbs library, for each rank");
     for (route, threads) in [(Route::Proxy, "1"), (Route::Queues, "1"), (Route::Queues, "4")] {
-        let host =
-            |node| Host::new(&format!("h{node}"), [Device::roce("mlx5_0", &format!("10.0.0.{}", node + 1))]);
-        let fabric = Fabric::new((0..RANKS).map(host));
+        let fabric = gin::fabric_of(RANKS, gin::plain, |_| ());
         let job = route.job(RANKS, "rdma").steps("init gin-many destroy").env("BRAID_GIN_THREADS", threads);
-        let on_host = |job: Job, node| job.node_envs(node, &fabric.env(&format!("h{node}")));
-        let outcome = (0..RANKS).fold(job, on_host).run()?;
+        let outcome = gin::on(&fabric, RANKS, job).run()?;
         route.assert_taken(&outcome);
         let [time, resident] = ["setup_ms", "resident_kib"].map(|name| median(outcome.figures("gin:", name)));
         let pairs = fabric.report("h0").queue_pairs;

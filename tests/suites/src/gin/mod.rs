@@ -2,6 +2,7 @@
 //!
 //! The plugin takes its caller for NCCL 2.30.7, because it is given that library's logger.
 
+mod hosts;
 mod kernel;
 mod route;
 
@@ -13,6 +14,7 @@ use braid_host::one_sided::{Caller, Communicator, Plugin, Team, Version, Window}
 use braid_host::{Buffer, Result};
 use braid_rig::cuda::Double;
 use braid_rig::{build, nccl, wheel};
+pub use hosts::{fabric_of, on, plain};
 pub use kernel::{Descriptor, Kernel};
 pub use route::Route;
 

@@ -28,7 +28,7 @@ fn gin_exchange() -> Result<()> {
     let outcome = Route::Queues.job(3, "tcp").steps("init gin destroy").env("SIM_CONTEXTS", "2").run()?;
     Route::Queues.assert_taken(&outcome);
     let mut said = outcome.logs[0].lines().filter_map(drill::braid_says);
-    let queues = said.rfind(|line| line.starts_with("GIN queues on"));
+    let queues = said.rfind(|line| line.contains("GIN queues on"));
     println!("  rank 0: {}", queues.context("Braid logged no GIN queues")?);
     sum_up(&outcome, "GIN puts, gets, counters, and strong and weak signals");
     Ok(())

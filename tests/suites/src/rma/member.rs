@@ -23,6 +23,8 @@ pub enum Kind {
     Cuda,
     /// Host memory that is called device memory, as NCCL may call a host-NUMA allocation.
     HostAsDevice,
+    /// As `Cuda`, but called host memory: a host-NUMA allocation to which only GPUs have been given access.
+    HostNuma,
 }
 
 impl Kind {
@@ -30,12 +32,12 @@ impl Kind {
     pub fn window(self, team: &Team, len: usize, flags: u64) -> Result<Window> {
         let on_host = matches!(self, Self::Host | Self::HostAsDevice);
         let mut buffer = if on_host { Buffer::host(len) } else { Buffer::device(len) }?;
-        if let (Self::Cuda, Some(fd)) = (self, buffer.fd()) {
+        if let (Self::Cuda | Self::HostNuma, Some(fd)) = (self, buffer.fd()) {
             let address = Double::load().and_then(|double| double.adopt(fd)).unwrap();
             buffer = buffer.mapped_at(address);
         }
         let memory = match (self, buffer.fd()) {
-            (Self::Host, _) => Memory::Host,
+            (Self::Host | Self::HostNuma, _) => Memory::Host,
             (Self::DmaBuf, Some(fd)) => Memory::DmaBuf { fd, offset: 0 },
             _ => Memory::Device,
         };

@@ -185,6 +185,9 @@ impl Logs {
     }
 }
 
+/// What NCCL logs once it has taken Braid for a communicator's RMA.
+pub const CHOSEN: &str = "RMA/Plugin: Assigned plugin Braid";
+
 pub const RDMA: &str = "RDMA";
 pub const TCP: &str = "TCP";
 pub const COPY_ENGINES: &str = "copy engines";

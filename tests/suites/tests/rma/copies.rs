@@ -74,6 +74,25 @@ fn gin_never_gets_a_copy_engine_and_neither_does_another_host() {
 }
 
 #[test]
+fn host_numa_windows_that_the_cpu_may_not_touch_work_by_every_transport() {
+    let fake = || Rig::fake(hosts(2, 1));
+    for (rig, transport) in
+        [(with_cuda(fake()), RDMA), (with_cuda(Rig::tcp(2)), TCP), (one_host(fake()), COPY_ENGINES)]
+    {
+        let logs = rig.run((), |(), parent| _ = during_capture(Caller::HostApi, [Kind::HostNuma; 2], parent));
+        assert!(logs.carried(0, transport) >= PAYLOAD as u64, "{transport}");
+    }
+}
+
+#[test]
+fn plain_host_windows_use_the_network_on_one_host_and_that_is_said_once() {
+    let logs = one_host(Rig::fake(hosts(2, 1)))
+        .run((), |(), parent| assert_eq!(during_capture(Caller::HostApi, [Kind::Host; 2], parent), 0));
+    assert!(logs.carried(0, RDMA) >= PAYLOAD as u64);
+    assert_eq!(logs.lines_with(0, "use the network").count(), 1, "{:#?}", logs.warnings());
+}
+
+#[test]
 fn the_puts_of_a_pass_share_a_batch_unless_they_overlap() {
     const PUTS: usize = 24;
     one_host(Rig::fake(hosts(2, 1))).run((), |(), parent| {

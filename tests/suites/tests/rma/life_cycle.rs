@@ -6,7 +6,7 @@ use braid_fake_verbs::{Call, Control, Live};
 use braid_host::one_sided::{Caller, Team};
 use braid_host::rma::{Config, Context, ONE_CONTEXT};
 use braid_host::{Buffer, Memory, wait};
-use braid_suites::rma::{Kind, Member, Rank};
+use braid_suites::rma::{Kind, Member, Rank, Table};
 
 use crate::operations::exercise;
 use crate::rig::{Rig, assert_refused, hosts};
@@ -18,8 +18,8 @@ fn each_collective_step_has_a_deadline_and_names_the_ranks_that_did_not_come() {
         rig.start(step, |step: u8, parent| {
             let mut rank = Rank::join(parent);
             let comes = rank.index.is_multiple_of(2);
-            let named =
-                |result: braid_host::Result<()>| assert_refused(result, &["1, 3", "BRAID_SETUP_TIMEOUT_MS"]);
+            let parts = ["ranks 1 (", "node-1 lo), 3 (", "node-3 lo) did not come", "BRAID_SETUP_TIMEOUT_MS"];
+            let named = |result: braid_host::Result<()>| assert_refused(result, &parts);
             if step == 0 {
                 let (listener, handle) = rank.communicator().listen(0).unwrap();
                 let handles = rank.gather(handle);
@@ -71,13 +71,13 @@ fn many_contexts_cost_no_more_queue_pairs_than_one() {
     assert_eq!(queue_pairs(129), queue_pairs(1));
 }
 
-/// This process's threads and descriptors, and its objects on the fake.
+fn threads_and_descriptors() -> [usize; 2] {
+    ["/proc/self/task", "/proc/self/fd"].map(|folder| std::fs::read_dir(folder).unwrap().count())
+}
+
+/// Those, and this process's objects on the fake.
 fn held(rank: &Rank) -> ([usize; 2], Live) {
-    let count = |folder| std::fs::read_dir(folder).unwrap().count();
-    (
-        ["/proc/self/task", "/proc/self/fd"].map(count),
-        Control::attach().report(&format!("h{}", rank.index)).live,
-    )
+    (threads_and_descriptors(), Control::attach().report(&format!("h{}", rank.index)).live)
 }
 
 /// Threads end a little after their work.
@@ -104,6 +104,17 @@ fn f31_init_takes_nothing_for_each_communicator() {
         (0..100).for_each(|hash| rank.plugin.init(hash).unwrap().abandon());
         assert_eq!(held(&rank), before);
         assert_eq!((before.0[0], before.1.queue_pairs), (1, 0));
+    });
+}
+
+#[test]
+fn f31_without_a_device_init_says_why_and_keeps_nothing() {
+    Rig::fake(hosts(1, 0)).processes[0].run(Table::braid(), |table, _| {
+        let plugin = table.load();
+        assert_refused(plugin.init(0), &["BRAID_TRANSPORT"]);
+        let before = threads_and_descriptors();
+        (1..100).for_each(|hash| assert_refused(plugin.init(hash), &["BRAID_TRANSPORT"]));
+        assert_eq!(threads_and_descriptors(), before);
     });
 }
 

@@ -5,14 +5,17 @@ use braid_rig::lab::{Guest, network};
 use braid_rig::nccl::{Job, Outcome, RMA_STEPS};
 use braid_suites::Process;
 use braid_suites::rma::drill::{self, SETTINGS, job};
-use braid_suites::rma::{ANY, RDMA, TCP, payload};
+use braid_suites::rma::{ANY, CHOSEN, RDMA, TCP, payload};
 
 const RELEASES: [&str; 2] = ["2.30.7", "2.31.2"];
 const SHAPES: [(usize, usize); 3] = [(2, 1), (4, 1), (2, 2)];
 /// The least that each rank puts to other nodes in [`RMA_STEPS`]: a share of each collective.
 const STEPS_BYTES: u64 = 2 << 20;
 /// What each rank puts to the next in `put` and `put-storm`.
-pub const PUT_BYTES: u64 = (1 << 20) + 4001 + 20_000 * 32;
+const PUT_BYTES: u64 = (1 << 20) + 4001 + 20_000 * 32;
+
+/// The double lists each kernel that ran. A collective that used one did not use RMA.
+const KERNEL: &str = "kernel:";
 
 /// A host with one NIC for each node. Acknowledged writes stay invisible there.
 pub fn on_fake(nodes: usize, job: Job) -> (Fabric, Job) {
@@ -36,7 +39,7 @@ pub fn carried(outcome: &Outcome, transport: &str) -> Vec<u64> {
 /// NCCL chose Braid, and the payload between nodes went by `path` alone.
 #[track_caller]
 fn assert_carried_by(outcome: &Outcome, path: &str) {
-    outcome.assert_all_logged("RMA/Plugin: Assigned plugin Braid").assert_none_logged("kernel:");
+    outcome.assert_all_logged(CHOSEN);
     let (by_path, in_all) = (carried(outcome, path), carried(outcome, ANY));
     assert!(by_path.iter().all(|&bytes| bytes >= STEPS_BYTES), "{path} carried {by_path:?}: {outcome}");
     assert_eq!(by_path, in_all);
@@ -45,7 +48,7 @@ fn assert_carried_by(outcome: &Outcome, path: &str) {
 fn over_tcp(release: &str) {
     for (nodes, ranks_per_node) in SHAPES {
         let outcome = on_tcp(job(nodes, ranks_per_node)).version(release).steps(RMA_STEPS).run().unwrap();
-        assert_carried_by(&outcome, TCP);
+        assert_carried_by(outcome.assert_none_logged(KERNEL), TCP);
         // With no NIC, only CUDA reaches the GPU, and that is said.
         assert!(outcome.lines_with("NCCL WARN").all(|line| line.contains("CUDA copies")), "{outcome}");
         outcome.assert_all_logged("CUDA copies");
@@ -53,18 +56,20 @@ fn over_tcp(release: &str) {
 }
 
 #[track_caller]
-fn passes_on_fake(nodes: usize, job: Job) {
+fn passes_on_fake(nodes: usize, job: Job) -> Outcome {
     let (fabric, job) = on_fake(nodes, job);
     let outcome = job.run().unwrap();
     fabric.assert_no_violations();
     assert_carried_by(outcome.assert_none_logged("NCCL WARN"), RDMA);
     assert!(fabric.report("*").bytes_received >= carried(&outcome, ANY).iter().sum());
     assert!(outcome.cuda_counts("copied_bytes").iter().all(|&bytes| bytes == 0), "{outcome}");
+    outcome
 }
 
 fn over_fake_verbs(release: &str) {
     for (nodes, ranks_per_node) in SHAPES {
-        passes_on_fake(nodes, job(nodes, ranks_per_node).version(release).steps(RMA_STEPS));
+        let job = job(nodes, ranks_per_node).version(release).steps(RMA_STEPS);
+        passes_on_fake(nodes, job).assert_none_logged(KERNEL);
     }
 }
 
@@ -124,7 +129,7 @@ fn soft_roce_carries_every_step_and_puts_stay_exact_while_the_rail_in_use_loses_
             let before = rails[0].wire.carried().unwrap();
             let outcome =
                 drill::guest_job().version(release).steps(RMA_STEPS).over(&rails[..1]).run().unwrap();
-            assert_carried_by(&outcome, RDMA);
+            assert_carried_by(outcome.assert_none_logged(KERNEL), RDMA);
             assert!(rails[0].wire.carried().unwrap() - before >= STEPS_BYTES + PUT_BYTES);
         }
         let outcome = drill::run(&mut rails).unwrap();

@@ -4,13 +4,21 @@ use braid_rig::nccl::{Job, Outcome};
 use braid_suites::rma::drill::job;
 use braid_suites::rma::{ANY, COPY_ENGINES, RDMA};
 
-use crate::rma::{PUT_BYTES, carried, on_fake, on_tcp};
+use crate::rma::{carried, on_fake, on_tcp};
 
 const STEPS: &str = "init window put put-storm unwindow destroy";
+const PUTS: u64 = 1000;
+/// What each rank puts to the next in those steps.
+const PUT_BYTES: u64 = (1 << 20) + 4001 + PUTS * 32;
+const CUDA_13_FORM: &str = "cuMemcpyBatchAsync_v13000";
 
-/// Two ranks of one node that NCCL does not map for itself.
+/// NCCL maps no other rank's memory for itself.
+fn unmapped(nodes: usize) -> Job {
+    job(nodes, 2).env("NCCL_LSA_TEAM_SIZE", "1").env("SIM_PUTS", PUTS.to_string()).steps(STEPS)
+}
+
 fn same_host() -> Job {
-    job(1, 2).env("NCCL_LSA_TEAM_SIZE", "1").steps(STEPS)
+    unmapped(1)
 }
 
 fn passes_on_fake(job: Job) -> Outcome {
@@ -43,14 +51,14 @@ fn assert_batched_by(outcome: &Outcome, call: &str) {
 fn same_host_puts_go_through_batched_copies() {
     for release in ["2.30.7", "2.31.2"] {
         let outcome = passes_on_fake(same_host().version(release));
-        assert_batched_by(outcome.assert_none_logged("NCCL WARN"), "cuMemcpyBatchAsync_v2");
+        assert_batched_by(outcome.assert_none_logged("NCCL WARN"), CUDA_13_FORM);
     }
-    assert_batched_by(&on_tcp(same_host()).run().unwrap(), "cuMemcpyBatchAsync_v2");
+    assert_batched_by(&on_tcp(same_host()).run().unwrap(), CUDA_13_FORM);
 }
 
 #[test]
 fn cuda_12_8_gets_its_own_form_of_the_batch_and_older_drivers_get_single_copies() {
-    assert_batched_by(&passes_on_fake(same_host().env("SIM_DRIVER", "12080")), "cuMemcpyBatchAsync");
+    assert_batched_by(&passes_on_fake(same_host().env("SIM_DRIVER", "12080")), "cuMemcpyBatchAsync_v12080");
     let outcome = passes_on_fake(same_host().env("SIM_DRIVER", "12060"));
     assert_copy_engines_carried_it(&outcome);
     assert_eq!(outcome.cuda_counts("batches"), [0, 0]);
@@ -58,8 +66,8 @@ fn cuda_12_8_gets_its_own_form_of_the_batch_and_older_drivers_get_single_copies(
 
 #[test]
 fn only_peers_on_the_same_host_get_copies() {
-    let (fabric, job) = on_fake(2, job(2, 2).env("NCCL_LSA_TEAM_SIZE", "1"));
-    let outcome = job.steps(STEPS).run().unwrap();
+    let (fabric, job) = on_fake(2, unmapped(2));
+    let outcome = job.run().unwrap();
     fabric.assert_no_violations();
     assert_eq!(carried(&outcome, COPY_ENGINES), [PUT_BYTES, 0, PUT_BYTES, 0]);
     assert_eq!(carried(&outcome, RDMA), [0, PUT_BYTES, 0, PUT_BYTES]);

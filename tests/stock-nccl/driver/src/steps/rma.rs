@@ -145,6 +145,8 @@ pub fn put_storm(rank: &mut Rank) -> Result<()> {
         };
         (0..puts / 2).try_for_each(put)?;
         for first in (puts / 2..puts).step_by(GROUP) {
+            // While its queue stays full, NCCL hands over only one put at a time.
+            rank.synchronize()?;
             library::ncclGroupStart()?;
             (first..puts.min(first + GROUP)).try_for_each(put)?;
             library::ncclGroupEnd()?;

@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use braid_rig::lab::network::Cut;
 use braid_rig::lab::{self, Guest};
 use braid_rig::nccl::{BRAID_SETTINGS, Job, Outcome};
 use braid_rig::{build, wheel};
-use braid_suites::drill;
 use braid_suites::gin::Route;
+use braid_suites::{drill, rma};
 
 pub fn over_tcp() -> Result<()> {
     let job = Job::on_braid(3, 1).steps("init allreduce destroy").env("BRAID_TRANSPORT", "tcp");
@@ -19,8 +19,22 @@ pub fn over_tcp() -> Result<()> {
         outcome.logs[0].lines().filter_map(drill::braid_says).find(|line| drill::is_start_up(line));
     println!("  rank 0: {}", start_up.context("Braid logged no start-up line")?);
     sum_up(&outcome, "all-reduces of 0 bytes to 12 MiB");
+    puts_over_tcp()?;
     gin_exchange()?;
     conclude("NCCL's binary, Braid and TCP are real. The GPUs are played by the CPU.")
+}
+
+fn puts_over_tcp() -> Result<()> {
+    let job = rma::drill::job(2, 1).steps("init window put unwindow destroy").env("BRAID_TRANSPORT", "tcp");
+    println!("\nRunning ncclPutSignal and ncclWaitSignal on 2 simulated nodes.\n");
+    let outcome = job.run()?;
+    let chose_braid = outcome.logs.iter().all(|log| log.contains(rma::CHOSEN));
+    ensure!(chose_braid, "NCCL did not choose Braid for RMA: {outcome}");
+    let mut lines = outcome.logs[0].lines().filter_map(drill::braid_says);
+    let carried = lines.find(|line| rma::payload(line, rma::TCP) > 0);
+    println!("  rank 0: {}", carried.context("Braid counted no put")?);
+    sum_up(&outcome, "puts of 1 byte to 1 MiB, each with a signal,");
+    Ok(())
 }
 
 fn gin_exchange() -> Result<()> {

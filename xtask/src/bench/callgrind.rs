@@ -1,15 +1,47 @@
 //! Counts instructions under callgrind: only inside [`count`], and with a file for each [`end_part`].
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use braid_rig::lab::Guest;
+use braid_rig::{build, packages};
+
+/// The parts of one run.
+pub struct Counts {
+    pub folder: PathBuf,
+}
+
+impl Counts {
+    /// Runs this executable with `arguments` under callgrind, in the lab guest.
+    pub fn take(group: &str, arguments: &[String]) -> Result<Self> {
+        packages::ensure_programs(&[("valgrind", "valgrind")])?;
+        let folder = build::target_folder().join("bench").join(group);
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fs::create_dir_all(&folder)?;
+        let mut command = command(&folder);
+        command.arg(env::current_exe()?).args(arguments).env("BRAID_TRANSPORT", "rdma");
+        print!("{}", Guest::new().share(&folder).output(&command)?);
+        Ok(Self { folder })
+    }
+
+    /// A part's instructions in `library`, and those in the other libraries. This program's own are left out.
+    pub fn of(&self, part: usize, library: &Path) -> Result<[u64; 2]> {
+        let mut by_file = read_part(&self.folder, part)?;
+        by_file.remove(&env::current_exe()?);
+        let own = by_file.remove(&fs::canonicalize(library)?).unwrap_or(0);
+        ensure!(own > 0, "callgrind counted nothing in {}", library.display());
+        Ok([own, by_file.values().sum()])
+    }
+}
 
 /// Callgrind, writing into `folder`. Add the program and its arguments.
-pub fn command(folder: &Path) -> Command {
+fn command(folder: &Path) -> Command {
     let mut command = Command::new("valgrind");
     command.args(["--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no", "--compress-pos=no"]);
     command.args([
@@ -49,7 +81,7 @@ fn callgrind_end_part() {
 }
 
 /// The instructions of a part, counted from 0, by the file that holds their code.
-pub fn read_part(folder: &Path, part: usize) -> Result<BTreeMap<PathBuf, u64>> {
+fn read_part(folder: &Path, part: usize) -> Result<BTreeMap<PathBuf, u64>> {
     let path = folder.join(format!("part.{}", part + 1));
     let profile =
         fs::read_to_string(&path).with_context(|| format!("callgrind wrote no {}", path.display()))?;

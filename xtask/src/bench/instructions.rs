@@ -6,15 +6,15 @@
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
+use std::thread;
 use std::time::Duration;
-use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 use braid_host::{Buffer, Builtin, Comm, Context, Net, Request};
-use braid_rig::lab::{Guest, network};
-use braid_rig::{build, packages, wheel};
+use braid_rig::lab::network;
+use braid_rig::{build, wheel};
 
-use super::callgrind::{self, count};
+use super::callgrind::{self, Counts, count};
 
 pub const GROUP: &str = "instructions";
 pub const ROWS: [&str; 3] = ["message", "idle-test", "idle-isend"];
@@ -32,28 +32,16 @@ fn libraries() -> Result<[PathBuf; 2]> {
 
 /// Boots the guest, and prints the counts.
 pub fn run(rows: &[&str]) -> Result<()> {
-    packages::ensure_programs(&[("valgrind", "valgrind")])?;
-    let (libraries, this) = (libraries()?, env::current_exe()?);
-    let folder = build::target_folder().join("bench").join(GROUP);
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    let mut command = callgrind::command(&folder);
-    command.arg(&this).args(super::inside_arguments(GROUP, rows)).env("BRAID_TRANSPORT", "rdma");
-    print!("{}", Guest::new().share(&folder).output(&command)?);
-
+    let libraries = libraries()?;
+    let counts = Counts::take(GROUP, &super::inside_arguments(GROUP, rows))?;
     println!(
         "{:12}{:10}{:>8}{:>14}{:>20}{:>14}",
         "row", "table", "total", "its library", "provider and libc", "IB over this"
     );
     for (index, row) in rows.iter().enumerate() {
         let cost = |table: usize| -> Result<[f64; 2]> {
-            let mut by_file = callgrind::read_part(&folder, 2 * index + table)?;
-            by_file.remove(&this);
-            let own = by_file.remove(&fs::canonicalize(&libraries[table])?).unwrap_or(0);
-            ensure!(own > 0, "callgrind counted nothing in {}", libraries[table].display());
-            Ok([own, by_file.values().sum()].map(|instructions| instructions as f64 / REPEATS as f64))
+            let instructions = counts.of(2 * index + table, &libraries[table])?;
+            Ok(instructions.map(|instructions| instructions as f64 / REPEATS as f64))
         };
         let (braid, stock) = (cost(0)?, cost(1)?);
         for (table, [own, others]) in [("braid", braid), ("nccl:ib", stock)] {
@@ -61,7 +49,7 @@ pub fn run(rows: &[&str]) -> Result<()> {
             println!("{row:12}{table:10}{total:8.0}{own:14.0}{others:20.0}{ratio:14.2}");
         }
     }
-    println!("\nFor callgrind_annotate, these lines are part.1, part.2, ... in {}", folder.display());
+    println!("\nFor callgrind_annotate, these lines are part.1, part.2, ... in {}", counts.folder.display());
     Ok(())
 }
 
@@ -84,7 +72,7 @@ pub fn inside(rows: &[&str]) -> Result<()> {
 }
 
 /// Waits until no packet has crossed for a while.
-fn settle(rail: &network::Rail) -> Result<()> {
+pub fn settle(rail: &network::Rail) -> Result<()> {
     let mut last = None;
     loop {
         let now = Some(rail.wire.ends[0].counters()?);
@@ -95,7 +83,7 @@ fn settle(rail: &network::Rail) -> Result<()> {
     }
 }
 
-fn call<T>(counted: bool, mut call: impl FnMut() -> T) -> T {
+pub fn call<T>(counted: bool, mut call: impl FnMut() -> T) -> T {
     if counted { count(call) } else { call() }
 }
 

@@ -4,6 +4,7 @@ mod callgrind;
 mod gin;
 mod instructions;
 mod paths;
+mod rma;
 
 use anyhow::{Result, ensure};
 use braid_rig::{build, process, wheel};
@@ -21,7 +22,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 4] = [
+const GROUPS: [Group; 5] = [
     Group {
         name: "tcp",
         rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
@@ -49,6 +50,13 @@ const GROUPS: [Group; 4] = [
         about: "Braid's GIN queues, beside NCCL's proxy over Braid's RMA plugin. The CPU plays the kernels",
         run: gin::run,
         inside: None,
+    },
+    Group {
+        name: rma::GROUP,
+        rows: &rma::ROWS,
+        about: "Signalled puts, on Soft-RoCE in the lab guest, beside NCCL's built-in RMA transport",
+        run: rma::run,
+        inside: Some(rma::inside),
     },
 ];
 

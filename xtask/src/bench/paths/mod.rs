@@ -16,6 +16,8 @@ use braid_rig::{build, wheel};
 use braid_suites::Process;
 use braid_suites::transfer::{Setup, Table, Transfer};
 
+pub use outages::judge;
+
 pub const GROUP: &str = "paths";
 pub const ROWS: [&str; 10] = [
     "bond",
@@ -123,7 +125,7 @@ fn name(table: Table) -> &'static str {
 }
 
 /// Such as `1.2 + 3.4 MB`.
-fn megabytes(counts: &[u64]) -> String {
+pub fn megabytes(counts: &[u64]) -> String {
     let each: Vec<_> = counts.iter().map(|&bytes| format!("{:.1}", bytes as f64 / 1e6)).collect();
     format!("{} MB", each.join(" + "))
 }
@@ -136,7 +138,7 @@ fn show_odd_warnings(transfer: &Transfer, expected: usize) {
     }
 }
 
-fn verdict(figure: &str, target: &str, met: bool) -> bool {
+pub fn verdict(figure: &str, target: &str, met: bool) -> bool {
     println!("  {figure}; target {target}: {}", if met { "met" } else { "MISSED" });
     met
 }

@@ -93,7 +93,7 @@ fn lose(paths: &mut Paths, table: Table, cut: Cut, patience: Duration) -> Result
 }
 
 /// Judges the longest of several times, of which one that is missing never ended.
-fn judge(what: &str, times: Vec<Option<Duration>>, target: Duration) -> bool {
+pub fn judge(what: &str, times: Vec<Option<Duration>>, target: Duration) -> bool {
     let runs = times.len();
     let longest = times.into_iter().try_fold(Duration::ZERO, |longest, time| Some(longest.max(time?)));
     let figure = longest.map_or("endless".into(), |time| format!("{time:.1?}"));

@@ -5,6 +5,18 @@
 use super::{Group, Job, Seat, each_operation, median};
 use crate::records::{Counter, Nanos};
 
+/// Delays are counted in bands from 1 ms up, each starting √2 times higher. The last has all beyond 4 s.
+pub const BANDS: usize = 25;
+
+#[derive(Clone, Copy, Default)]
+pub struct Band {
+    /// How often it came this much later than the median rank, and the sum of those delays.
+    pub delays: u64,
+    pub sum: f64,
+    /// How often it waited this long for the last rank.
+    pub waits: u64,
+}
+
 /// One rank's part in one communicator's collectives. Times are in nanoseconds.
 #[derive(Clone, Copy, Default)]
 pub struct Lateness {
@@ -12,36 +24,41 @@ pub struct Lateness {
     pub compared: u64,
     /// Those for which it came last.
     pub last: u64,
-    /// How much later than the median rank it came, in all. Coming early counts against that.
-    pub net: f64,
-    pub squares: f64,
-    /// The same, over only the times when it was late.
+    /// How much later than the median rank it came, in all.
     pub late: f64,
-    pub late_squares: f64,
     /// How long it waited for the last to come, in all.
     pub waited: f64,
     /// The time in its kernels, and in the median rank's.
     pub own: f64,
     pub usual: f64,
+    pub bands: [Band; BANDS],
     pub worst: Option<(Nanos, Counter, u64)>,
     /// From the first start to the last stop, on its GPU's clock.
     pub span: Option<[Nanos; 2]>,
 }
 
 impl Lateness {
-    /// A mean in which each time counts by its length, so that the many that are nearly zero do not hide the rest.
-    pub fn typical(&self) -> f64 {
-        if self.late > 0.0 { self.late_squares / self.late } else { 0.0 }
+    fn band(&mut self, time: Nanos) -> Option<&mut Band> {
+        let micros = (time / 1000).clamp(0, 1 << 30);
+        let at = (micros * micros / 1_000_000).checked_ilog2()?;
+        Some(&mut self.bands[(at as usize).min(BANDS - 1)])
     }
 
-    /// The square root of the number of times it was late, if those were alike and it was never early.
-    pub fn steadiness(&self) -> f64 {
-        if self.squares > 0.0 { self.net / self.squares.sqrt() } else { 0.0 }
-    }
-
-    /// The share of the time that the others lost to it.
-    pub fn cost(&self) -> f64 {
-        self.span.map_or(0.0, |[start, stop]| (self.net / (stop - start).max(1) as f64).min(1.0))
+    /// Counts a collective that took `run` here, `usual` on the median rank and `least` on the last.
+    fn add(&mut self, run: Nanos, usual: Nanos, least: Nanos) {
+        let (delay, wait) = ((usual - run).max(0), run - least);
+        self.compared += 1;
+        self.last += u64::from(wait == 0 && delay > 0);
+        self.late += delay as f64;
+        self.waited += wait as f64;
+        self.own += run as f64;
+        self.usual += usual as f64;
+        if let Some(band) = self.band(delay) {
+            (band.delays, band.sum) = (band.delays + 1, band.sum + delay as f64);
+        }
+        if let Some(band) = self.band(wait) {
+            band.waits += 1;
+        }
     }
 }
 
@@ -66,12 +83,8 @@ pub fn measure<'a>(group: &Group<'a>, part: usize) -> Vec<(Seat<'a>, Lateness)> 
                 return;
             };
             for (seat, op, run) in timed() {
-                let (it, by) = (&mut all[seat], (usual - run) as f64);
-                (it.compared, it.last) = (it.compared + 1, it.last + u64::from(run == least && run < usual));
-                (it.net, it.squares) = (it.net + by, it.squares + by * by);
-                (it.late, it.late_squares) = (it.late + by.max(0.0), it.late_squares + by.max(0.0) * by);
-                (it.own, it.usual) = (it.own + run as f64, it.usual + usual as f64);
-                it.waited += (run - least) as f64;
+                let it = &mut all[seat];
+                it.add(run, usual, least);
                 if usual - run > it.worst.map_or(0, |worst| worst.0) {
                     it.worst = Some((usual - run, counter, op.sequence));
                 }

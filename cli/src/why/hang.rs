@@ -9,7 +9,7 @@ use crate::job::{Job, Seat, wires};
 use crate::records::{Nanos, SECOND};
 use crate::text;
 
-/// With nobody to blame, it takes this long to tell a hang from a slow operation.
+/// If no rank is missing, it takes this long to tell a hang from a slow operation.
 const BEYOND_DOUBT: Nanos = 10 * SECOND;
 
 /// Causes are tried in the order in which they can bring about the later ones' signs.
@@ -66,7 +66,11 @@ fn holding_up(
         |stall: &Stall<'_>| stall.behind.iter().filter(is_root).map(|it| it.0.rank).collect::<Vec<_>>();
     // When a job is interrupted, its ranks leave at different operations.
     let is_telling = |stall: &Stall<'_>| {
-        stall.is_long() || (step == Step::Absent && stall.behind.len() <= stall.waits.len())
+        match step {
+            Step::Absent => stall.is_long() || stall.behind.len() <= stall.waits.len(),
+            // NCCL connects at the first use of an algorithm, and a stream may have long work before it.
+            _ => stall.is_long() && stall.longest() >= BEYOND_DOUBT,
+        }
     };
     // A proxy that has lost a peer reports no more kernels, so that sign counts only if every rank is seen.
     let is_plain = step == Step::Absent || (stall.unseen.is_empty() && stall.unrecorded.is_empty());

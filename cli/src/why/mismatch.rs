@@ -74,10 +74,13 @@ fn first_difference(
             return None;
         }
         let what = job.operation(group, counter, sequence);
+        let to_come =
+            seats.iter().filter(|seat| seat.log.is_alive() && seat.member.next(counter) <= sequence).count();
         let sides =
             sides.into_iter().map(|(shape, ranks)| (ranks, format!("entered it with {}", describe(shape))));
         let odd = format!("entered {what} with other arguments than the rest");
-        Some((time, outvote(job, sides.collect(), &odd, &format!("entered {what} with different arguments"))))
+        let even = format!("entered {what} with different arguments");
+        Some((time, outvote(job, sides.collect(), to_come, &odd, &even)))
     })
 }
 
@@ -107,18 +110,33 @@ pub fn of_order(job: &Job<'_>, held: &[&Stall<'_>]) -> Option<Finding> {
     };
     let (odd, even) =
         ("entered another operation than the rest", "wait for each other in different operations");
-    (circle.len() > 1).then(|| outvote(job, circle.iter().map(side).collect(), odd, even))
+    (circle.len() > 1).then(|| outvote(job, circle.iter().map(side).collect(), 0, odd, even))
 }
 
-/// Blames all but the largest side, or every side if none is the largest.
-fn outvote(job: &Job<'_>, mut sides: Vec<(Vec<usize>, String)>, odd: &str, even: &str) -> Finding {
+/// Blames all but the largest side, or every side if none is the largest, or nobody while the ranks that are
+/// still `to_come` could change that.
+fn outvote(
+    job: &Job<'_>,
+    mut sides: Vec<(Vec<usize>, String)>,
+    to_come: usize,
+    odd: &str,
+    even: &str,
+) -> Finding {
     sides.sort_by_key(|(ranks, _)| Reverse(ranks.len()));
-    let is_tied = sides[0].0.len() == sides[1].0.len();
-    let blamed: Vec<_> = sides[usize::from(!is_tied)..].iter().flat_map(|(ranks, _)| ranks.clone()).collect();
+    let lead = sides[0].0.len() - sides[1].0.len();
+    let doubt = match to_come {
+        _ if lead > to_come => None,
+        0 => Some("no side is the largest, so the records cannot tell which is right".into()),
+        _ => Some(format!(
+            "which side is the largest depends on {} still to come",
+            text::count(to_come, "rank")
+        )),
+    };
+    let named: Vec<_> =
+        sides[usize::from(doubt.is_none())..].iter().flat_map(|(ranks, _)| ranks.clone()).collect();
     let lines =
         sides.iter().take(LINES).map(|(ranks, did)| format!("{} {did}", job.name(ranks.iter().copied())));
-    Finding::new(Verdict::Mismatch, format!("{} {}", job.locate(&blamed), if is_tied { even } else { odd }))
-        .blaming(job, blamed)
-        .because(lines)
-        .because(is_tied.then(|| "no side is the largest, so the records cannot tell which is right".into()))
+    let summary = format!("{} {}", job.locate(&named), if doubt.is_some() { even } else { odd });
+    let blamed = named.into_iter().filter(|_| lead > to_come || to_come == 0);
+    Finding::new(Verdict::Mismatch, summary).blaming(job, blamed).because(lines).because(doubt)
 }

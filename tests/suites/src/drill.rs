@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use braid_rig::lab::network::{self, Cut, Rail};
 use braid_rig::nccl::{Job, Outcome, Running};
+use tempfile::NamedTempFile;
 
 /// The all-reduces in the loop, and the size of each.
 pub const ROUNDS: usize = 160;
@@ -30,6 +31,13 @@ pub fn job() -> Job {
     job.env("SIM_ITERS", ROUNDS.to_string()).env("SIM_COUNT", (BYTES / 4).to_string())
 }
 
+/// [`job`] on two rails, and the file that names their fusion, which must outlive it.
+pub fn fused(rails: &[Rail]) -> Result<(Job, NamedTempFile)> {
+    let topology = NamedTempFile::new()?;
+    std::fs::write(&topology, TOPOLOGY)?;
+    Ok((job().over(rails).env("NCCL_TOPO_FILE", topology.path().to_string_lossy()), topology))
+}
+
 /// Braid's part of a line of NCCL's log. NCCL's own lines about the plugin are not Braid's.
 pub fn braid_says(line: &str) -> Option<&str> {
     let message = ["NCCL INFO ", "NCCL WARN "].iter().find_map(|level| line.split_once(level))?.1;
@@ -48,9 +56,8 @@ pub fn is_start_up(message: &str) -> bool {
 pub fn run(cuts: &[(usize, Cut)], narrate: fn(&str)) -> Result<Outcome> {
     let mut rails = network::rails(2)?;
     rails.iter_mut().try_for_each(|rail| rail.wire.set_rate(Some(MBIT)))?;
-    let topology = tempfile::NamedTempFile::new()?;
-    std::fs::write(&topology, TOPOLOGY)?;
-    let running = job().over(&rails).env("NCCL_TOPO_FILE", topology.path().to_string_lossy()).start()?;
+    let (job, _topology) = fused(&rails)?;
+    let running = job.start()?;
     let mut drill = Drill { rails, running, narrate, started: false, warnings: Vec::new() };
     drill.await_traffic(&[0, 1])?;
     narrate("The loop is running on both rails.");

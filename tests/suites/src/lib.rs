@@ -11,6 +11,7 @@ pub mod gin;
 mod namespace;
 pub mod parking;
 pub mod rma;
+pub mod synthetic;
 pub mod transfer;
 
 pub use braid_host::traffic;

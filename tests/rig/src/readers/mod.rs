@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::archive::Archive;
-use crate::{cache, packages, process};
+use crate::{cache, packages, process, wheel};
 
 pub mod perfetto;
 
@@ -26,10 +27,26 @@ pub fn promtool(metrics: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Opens the local file `page` in headless Chromium, and gives the document once it has loaded.
-pub fn chromium(page: &Path) -> Result<String> {
+/// An OTLP request to export metrics, as OpenTelemetry's own message classes read it. Unknown fields fail.
+pub fn otlp(request: &[u8], is_json: bool) -> Result<Value> {
+    const WHEELS: [&str; 2] = ["opentelemetry-proto==1.37.0", "protobuf==6.32.1"];
+    let folder = cache::entry(&WHEELS.join("-").replace("==", "-"), |folder| wheel::fetch(&WHEELS, folder))?;
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, request)?;
+    let mut python = Command::new("python3");
+    python.env("PYTHONPATH", folder).args(["-c", include_str!("otlp.py")]).arg(file.path());
+    Ok(serde_json::from_str(&process::output(python.arg(if is_json { "json" } else { "protobuf" }))?)?)
+}
+
+/// Opens the local file `page` in headless Chromium, 1,200 pixels wide, and gives what `script` returns.
+///
+/// The script is a function's body, and `page` is the loaded document.
+pub fn chromium(page: &Path, script: &str) -> Result<Value> {
     packages::ensure_programs(&[("chromium", "chromium")])?;
     let profile = tempfile::tempdir()?;
+    let frame = profile.path().join("frame.html");
+    fs::copy(page, profile.path().join("page.html"))?;
+    fs::write(&frame, include_str!("frame.html").replace("SCRIPT", script))?;
     let mut chromium = Command::new("chromium");
     chromium.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]);
     chromium.args(["--disable-background-networking", "--disable-component-update"]);
@@ -39,5 +56,8 @@ pub fn chromium(page: &Path) -> Result<String> {
         chromium.arg("--no-sandbox");
     }
     chromium.arg(format!("--user-data-dir={}", profile.path().display()));
-    process::output(chromium.args(["--window-size=1200,900", "--dump-dom"]).arg(page))
+    let document = process::output(chromium.arg("--dump-dom").arg(frame))?;
+    let answer = document.split_once("<output>").and_then(|(_, rest)| rest.split_once("</output>"));
+    serde_json::from_str(answer.unwrap_or_default().0)
+        .with_context(|| format!("the script failed: {document}"))
 }

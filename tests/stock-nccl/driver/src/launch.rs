@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{Plan, rendezvous};
+use crate::{Plan, rendezvous, steps};
 
 pub const RANK_VARIABLE: &str = "SIM_RANK";
-/// How long the other ranks get to say what they saw of a failure.
-const LAST_WORDS: Duration = Duration::from_millis(300);
+/// How long the other ranks get to say what they saw of a failure, unless `SIM_GRACE_MS` is set.
+const LAST_WORDS_MS: u64 = 300;
 
 pub fn run(plan: &Plan, arguments: &[String]) -> Result<()> {
     let shared = rendezvous::create()?;
@@ -61,7 +61,8 @@ impl Ranks {
                     None => running.push(rank),
                     Some(status) if status.success() => {}
                     Some(status) => {
-                        std::thread::sleep(LAST_WORDS);
+                        let grace = steps::setting("SIM_GRACE_MS")?.unwrap_or(LAST_WORDS_MS);
+                        std::thread::sleep(Duration::from_millis(grace));
                         bail!("rank {rank} ended with {status}");
                     }
                 }

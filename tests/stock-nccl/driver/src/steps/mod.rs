@@ -83,7 +83,7 @@ fn end_newest(rank: &mut Rank, end: fn(Handle) -> Result<()>) -> Result<()> {
     library::cudaStreamSynchronize(rank.stream)
 }
 
-fn setting<T: FromStr>(name: &str) -> Result<Option<T>> {
+pub fn setting<T: FromStr>(name: &str) -> Result<Option<T>> {
     let parse = |text: String| text.parse().ok().with_context(|| format!("{name}={text} is not a count"));
     std::env::var(name).ok().map(parse).transpose()
 }

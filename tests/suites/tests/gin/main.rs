@@ -1,9 +1,9 @@
 //! The GIN plugin: under stock NCCL and its device headers, and on its own for what those never do.
 
 mod descriptors;
+mod guest;
 mod headers;
 mod life_cycle;
-mod numa;
 mod paths;
 mod selection;
 mod threads;

@@ -6,6 +6,7 @@ use braid_fake_verbs::{Device, Fabric, Flow, Steering};
 use braid_host::wait;
 use braid_rig::nccl::Running;
 use braid_suites::gin::Route;
+use braid_suites::rma::{TCP, payload};
 
 use crate::{BOTH_ROUTES, fabric, on, plain};
 
@@ -96,13 +97,15 @@ fn a_member_cut_in_mid_stream_leaves_exact_signal_counts() {
     for route in BOTH_ROUTES {
         // With only the answers lost, the sender cannot know which of its signals arrived.
         let cuts = [("h0/mlx5_bond_0#0", Flow::DropAnswers), ("h0/mlx5_bond_0#1", Flow::Drop)];
-        streams_through(route, bond, &cuts).assert_all_logged("NCCL WARN Braid");
+        let outcome = streams_through(route, bond, &cuts);
+        assert!(outcome.lines_with("lost path").count() >= cuts.len(), "{outcome}");
     }
 }
 
 #[test]
 fn the_only_link_cut_in_mid_stream_leaves_exact_signal_counts_over_tcp() {
-    streams_through(Route::Queues, plain, &[("h0/mlx5_0", Flow::Drop)]).assert_all_logged("TCP");
+    let outcome = streams_through(Route::Queues, plain, &[("h0/mlx5_0", Flow::Drop)]);
+    assert!(outcome.logs.iter().all(|log| log.lines().any(|line| payload(line, TCP) > 0)), "{outcome}");
 }
 
 #[test]

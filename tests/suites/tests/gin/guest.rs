@@ -1,13 +1,14 @@
-//! Where threads and queues land, in a guest with two NUMA nodes. hwloc says where everything is.
+//! One boot of a guest with two NUMA nodes: where hwloc finds threads and queues, and GIN on Soft-RoCE.
 
 use std::ffi::{c_int, c_void};
 use std::process::Command;
 use std::ptr::null_mut;
 
 use braid_rig::lab::{Guest, network};
+use braid_rig::nccl::Job;
 use braid_rig::{packages, process};
 use braid_suites::Process;
-use braid_suites::gin::{self, SMALL, exchange, progress_threads};
+use braid_suites::gin::{self, Route, SMALL, exchange, progress_threads};
 use serde::{Deserialize, Serialize};
 
 /// CPUs 0 and 1 are on node 0. CPUs 2 and 3, and the NIC, are on node 1. The NIC has no cable.
@@ -31,8 +32,15 @@ fn run(words: &str) -> String {
     process::output(Command::new(words.next().unwrap()).args(words)).unwrap().trim().to_owned()
 }
 
+/// The kernel cannot register memory that the CPU may not touch.
+fn job_on_soft_roce(route: Route) -> Job {
+    let job = route.job(2, "rdma").steps("init gin destroy");
+    job.envs([("SIM_DEVICE_READABLE", "1"), ("SIM_CONTEXTS", "1")])
+}
+
 #[test]
-fn f29_threads_and_queues_land_on_the_nics_node_within_what_is_allowed() {
+fn f29_threads_and_queues_land_on_the_nics_node_and_soft_roce_carries_every_operation() {
+    job_on_soft_roce(Route::Queues).command().unwrap();
     packages::ensure(&["hwloc-nox"]).unwrap();
     let guest = Guest::new().cpus(4).qemu_arguments(TWO_NODES.split_whitespace());
     gin::process("rdma").run_in(&guest, (), |(), _| {
@@ -57,6 +65,13 @@ fn f29_threads_and_queues_land_on_the_nics_node_within_what_is_allowed() {
             .run(case(None, "0", "0", "the NIC's node 1 has CPUs 2-3, and the process may use 0-1"), lands);
         on("0-3").env("BRAID_GIN_PIN", "0").run(case(None, "0", "0", "not pinned (BRAID_GIN_PIN=0)"), lands);
         on("0-3").run(case(Some(libc::SYS_sched_setaffinity), "0", &node, "and stays where it is"), lands);
+        run("rdma link delete rxe0");
+        let rails = network::rails(1).unwrap();
+        for route in crate::BOTH_ROUTES {
+            let before = rails[0].wire.carried().unwrap();
+            route.assert_taken(&job_on_soft_roce(route).over(&rails).run().unwrap());
+            assert!(rails[0].wire.carried().unwrap() - before > 256 << 10);
+        }
     });
 }
 

@@ -196,6 +196,7 @@ pub(crate) fn too_long(len: usize, capacity: usize, tag: i32) -> String {
 pub(crate) fn abort_if(wanted: bool, error: &Error) {
     if wanted {
         log::error!("{error}; aborting, as BRAID_ABORT_ON_ERROR asks");
+        crate::records::flush();
         std::process::abort();
     }
 }

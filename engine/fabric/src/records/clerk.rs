@@ -70,7 +70,7 @@ impl Account {
     fn read(&self) -> Option<Vec<StrandSample>> {
         let mut samples = vec![StrandSample::default(); self.told.len()];
         self.book.gauge.upgrade()?.read(&mut samples)?;
-        let time = self.book.clock.now();
+        let time = self.book.now();
         samples.iter_mut().for_each(|sample| sample.time = time);
         Some(samples)
     }

@@ -4,8 +4,9 @@
 
 mod clerk;
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Once, Weak};
+use std::time::Duration;
 
 use braid_record::journal::{Clock, Place, Scribe};
 use braid_record::{Change, Failover, Nanos, Plugin, Strand, StrandSample, StrandState, Transport};
@@ -18,6 +19,11 @@ use clerk::Clerk;
 /// While the disk is stuck, so many new connections wait, and so many failovers of each. More are counted as lost.
 const MOST_NEW_BOOKS: usize = 1 << 14;
 const MOST_FAILOVERS: usize = 256;
+
+/// Failures that come closer together than this share a flush.
+const FLUSH_GAP: Nanos = 100_000_000;
+
+static LIBRARY: Mutex<Option<Arc<Library>>> = Mutex::new(None);
 
 /// A connection, to the scribe's thread.
 pub(crate) trait Gauge: Send + Sync {
@@ -40,6 +46,7 @@ struct Library {
     clock: Clock,
     inbox: Arc<Mutex<Inbox>>,
     next_key: AtomicU32,
+    last_hurried: AtomicU64,
 }
 
 #[derive(Default)]
@@ -52,7 +59,7 @@ struct Inbox {
 pub(crate) struct Book {
     strands: Vec<Strand>,
     gauge: Weak<dyn Gauge>,
-    clock: Clock,
+    library: Arc<Library>,
     news: Mutex<News>,
 }
 
@@ -65,7 +72,6 @@ struct News {
 
 impl Recorder {
     pub fn if_wanted(plugin: Plugin, settings: &Recording, variables: &[(String, String)]) -> Option<Self> {
-        static LIBRARY: Mutex<Option<Arc<Library>>> = Mutex::new(None);
         let names_braid = settings.profiler.as_ref().is_some_and(|name| name.contains("braid"));
         if settings.directory.is_none() && !names_braid {
             return None;
@@ -76,21 +82,23 @@ impl Recorder {
         let library = library.get_or_insert_with(|| {
             let (clock, inbox) = (Clock::start(), Arc::<Mutex<Inbox>>::default());
             let scribe = Scribe::new(plugin, clock, Clerk::new(inbox.clone()));
-            Arc::new(Library { pid, scribe, clock, inbox, next_key: 0.into() })
+            Arc::new(Library { pid, scribe, clock, inbox, next_key: 0.into(), last_hurried: 0.into() })
         });
         Some(Self { library: library.clone(), place: Place::new(settings, variables, 0), held: Once::new() })
     }
 
     /// Starts to record a connection. Its strands get their keys here.
     pub fn open(&self, mut strands: Vec<Strand>, gauge: Weak<dyn Gauge>) -> Arc<Book> {
-        let Library { scribe, clock, inbox, next_key, .. } = &*self.library;
+        let Library { scribe, inbox, next_key, .. } = &*self.library;
         self.held.call_once(|| scribe.hold(&self.place.clone().beside_profiler()));
         let link = next_key.fetch_add(strands.len().try_into().unwrap_or(0), Ordering::Relaxed);
         for (index, strand) in (0..).zip(&mut strands) {
             (strand.key, strand.link) = (link.wrapping_add(index), link);
         }
-        let (book, mut inbox) =
-            (Arc::new(Book { strands, gauge, clock: *clock, news: Mutex::default() }), inbox.lock());
+        let (book, mut inbox) = (
+            Arc::new(Book { strands, gauge, library: self.library.clone(), news: Mutex::default() }),
+            inbox.lock(),
+        );
         match inbox.books.len() < MOST_NEW_BOOKS {
             true => inbox.books.push(book.clone()),
             false => inbox.lost += 1,
@@ -120,11 +128,21 @@ pub(crate) fn socket_strand(ends: &Ends) -> Strand {
     }
 }
 
+/// Gives what is known a moment to reach the disk, before the process is aborted.
+pub(crate) fn flush() {
+    let library = LIBRARY.lock().clone().filter(|library| library.pid == std::process::id());
+    library.iter().for_each(|library| library.scribe.flush(Duration::from_secs(1)));
+}
+
 impl Book {
+    fn now(&self) -> Nanos {
+        self.library.clock.now()
+    }
+
     /// Notes a change of the strand with this index. `successor` is an index too.
     pub fn note(&self, strand: u8, change: Change, cause: &str, successor: Option<u8>, pause: Option<Nanos>) {
         let key = |index: u8| self.strands[0].key.wrapping_add(index.into());
-        let (time, cause, successor) = (self.clock.now(), cause.into(), successor.map(key));
+        let (time, cause, successor) = (self.now(), cause.into(), successor.map(key));
         let mut news = self.news.lock();
         match news.failovers.len() < MOST_FAILOVERS {
             true => {
@@ -137,6 +155,11 @@ impl Book {
     /// Notes that the connection has failed for good.
     pub fn note_failure(&self, why: &str, peer_ended: bool) {
         self.note(0, if peer_ended { Change::PeerEnded } else { Change::Failed }, why, None, None);
+        // The job may well be ended before the next beat.
+        let (Library { scribe, last_hurried, .. }, now) = (&*self.library, self.now());
+        if now.saturating_sub(last_hurried.swap(now, Ordering::Relaxed)) > FLUSH_GAP {
+            scribe.flush(Duration::ZERO);
+        }
     }
 
     /// Takes the last counts.
@@ -144,7 +167,7 @@ impl Book {
         let mut samples = vec![StrandSample::default(); self.strands.len()];
         read(&mut samples);
         for sample in &mut samples {
-            (sample.time, sample.state) = (self.clock.now(), StrandState::Closed);
+            (sample.time, sample.state) = (self.now(), StrandState::Closed);
             (sample.waiting_bytes, sample.silence) = (0, 0);
         }
         self.news.lock().last_samples = Some(samples);

@@ -65,7 +65,8 @@ structures! {
         pub strand: u32,
         pub time: Nanos as Host,
         pub state: StrandState,
-        /// Payload that was acknowledged, or that arrived.
+        /// Payload that was acknowledged, or that arrived. A get counts only at its origin. A plain TCP connection
+/// counts its headers too, and times nothing.
         pub bytes: u64,
         /// The bytes that were timed, and for how long they were in flight: their ratio is the path's speed.
         /// Small messages are not timed, and waiting for the receiver to offer a buffer does not count.

@@ -61,7 +61,8 @@ impl Channel {
     }
 
     fn play(self, kernel: &str, work_type: usize, works: &[Object]) {
-        self.stamp("workStarted", works);
+        let start = now();
+        self.stamp("workStarted", works, &[start]);
         if work_type == WORK_P2P {
             send_recv::play(self, works);
         } else {
@@ -70,23 +71,34 @@ impl Channel {
             assert!(played, "the kernel {kernel} is not played");
             works.iter().for_each(|&work| all_reduce::play(self, work));
         }
-        self.stamp("workCompleted", works);
+        let stop = now();
+        // From 2.31, the bounds of three phases. Only the middle one is played.
+        if self.comm.has("workPhases") {
+            self.stamp("workPhases", works, &[start, start, stop, stop]);
+        }
+        self.stamp("workCompleted", works, &[stop]);
         self.state.at("workCounter").word().fetch_add(works.len() as u64, Ordering::Relaxed);
     }
 
     /// Feeds the profiler's kernel events, through a ring of counters and times.
-    fn stamp(self, ring: &str, works: &[Object]) {
-        const ENTRY_BYTES: usize = 16;
+    fn stamp(self, ring: &str, works: &[Object], times: &[u64]) {
+        let entries = size_of("ncclDevProfiler") / 16;
         for (counter, work) in (self.state.get("workCounter") + 1..).zip(works) {
             if work.is_set("profilerEnabled") {
-                let ring = self.comm.pointer(ring).object("ncclDevProfiler", self.id).start;
-                let entry = ring.plus(counter * ENTRY_BYTES % size_of("ncclDevProfiler"));
-                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-                entry.plus(8).word().store(now as u64, Ordering::Relaxed);
+                let index = self.id * entries + counter % entries;
+                let entry = self.comm.pointer(ring).plus(index * 8 * (1 + times.len()));
+                for (place, &time) in (1..).zip(times) {
+                    entry.plus(8 * place).word().store(time, Ordering::Relaxed);
+                }
                 entry.word().store(counter as u64, Ordering::Release);
             }
         }
     }
+}
+
+/// The GPU's clock.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 
 fn works_of(batch: Object, arguments: Object) -> impl Iterator<Item = Object> {

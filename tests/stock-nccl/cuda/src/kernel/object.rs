@@ -86,6 +86,10 @@ impl Object {
         *self.layout.members.get(path).unwrap_or_else(|| panic!("this NCCL's {} has no {path}", self.name))
     }
 
+    pub fn has(&self, path: &str) -> bool {
+        self.layout.members.contains_key(path)
+    }
+
     /// Where a member is.
     pub fn at(&self, path: &str) -> Pointer {
         self.start.plus(self.member(path).bit_offset / 8)

@@ -42,6 +42,11 @@ pub fn cdylib_named(package: &str, name: &str) -> Result<PathBuf> {
     handover::part(name, || install(&built, &target_folder().join("rig/lib").join(name)))
 }
 
+/// The release build of `package`'s cdylib.
+pub fn release_cdylib(package: &str) -> Result<PathBuf> {
+    handover::part(&format!("release-lib-{package}"), || compile(package, Kind::Cdylib, Profile::Release))
+}
+
 /// The dev build of `package`'s only binary.
 pub fn binary(package: &str) -> Result<PathBuf> {
     handover::part(&format!("bin-{package}"), || compile(package, Kind::Binary, Profile::Dev))

@@ -10,6 +10,7 @@ pub mod drill;
 pub mod gin;
 mod namespace;
 pub mod parking;
+pub mod records;
 pub mod rma;
 pub mod synthetic;
 pub mod transfer;

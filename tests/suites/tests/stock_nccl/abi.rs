@@ -161,3 +161,5 @@ fn a_type_of_the_wrong_version_is_caught() {
         assert!(found.iter().any(|difference| difference.contains(expected)), "{expected}: {found:#?}");
     }
 }
+
+mod profiler;

@@ -4,6 +4,7 @@ mod callgrind;
 mod gin;
 mod instructions;
 mod paths;
+mod profiler;
 mod rma;
 
 use anyhow::{Result, ensure};
@@ -22,7 +23,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 5] = [
+const GROUPS: [Group; 6] = [
     Group {
         name: "tcp",
         rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
@@ -57,6 +58,13 @@ const GROUPS: [Group; 5] = [
         about: "Signalled puts, on Soft-RoCE in the lab guest, beside NCCL's built-in RMA transport",
         run: rma::run,
         inside: Some(rma::inside),
+    },
+    Group {
+        name: "profiler",
+        rows: &profiler::ROWS,
+        about: "The profiler's cost for a 2-channel collective at each level, beside an empty plugin",
+        run: profiler::run,
+        inside: None,
     },
 ];
 

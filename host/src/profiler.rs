@@ -183,6 +183,15 @@ impl Profiler {
         self.stop(handle);
     }
 
+    /// A kernel's channels all start before any stops.
+    fn run_channels(&self, context: Handle, parent: Handle, channels: u8, gpu_time: u64) {
+        let Some(channel) = channels.checked_sub(1) else { return };
+        let handle = self.start(context, parent, Event::KernelChannel { channel, gpu_time });
+        self.run_channels(context, parent, channel, gpu_time);
+        self.record(handle, sys::KERNEL_CH_STOP, gpu_time + 10_000);
+        self.stop(handle);
+    }
+
     /// A whole collective that runs for 10 us, for the events in `mask`. Each channel sends and receives two steps.
     pub fn play(&self, context: Handle, collective: Collective, mask: u64, pid: u32) {
         const SENDS: [c_int; 3] = [sys::STEP_SEND_GPU_WAIT, sys::STEP_SEND_PEER_WAIT, sys::STEP_SEND_WAIT];
@@ -204,9 +213,9 @@ impl Profiler {
                 }
                 self.stop(op);
             }
-            if mask & sys::KERNEL_CH != 0 {
-                self.run_channel(context, parent, channel, [start, start + 10_000]);
-            }
+        }
+        if mask & sys::KERNEL_CH != 0 {
+            self.run_channels(context, parent, collective.channels, start);
         }
     }
 }

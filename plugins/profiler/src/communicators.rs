@@ -15,6 +15,15 @@ const FUNCTIONS: usize = Function::ALL.len() + 1;
 /// Sends and receives with higher ranks are counted together.
 const MOST_PEERS: u32 = 1 << 18;
 
+/// Adds to a count, and gives what it was. One thread at a time makes a communicator's calls, and one at a time
+/// enqueues its operations, so this needs no locked instruction.
+#[inline(always)]
+pub(crate) fn raise(count: &AtomicU64, by: u64) -> u64 {
+    let before = count.load(Relaxed);
+    count.store(before.wrapping_add(by), Relaxed);
+    before
+}
+
 #[derive(Default)]
 pub(crate) struct Tally {
     enqueued: AtomicU64,
@@ -25,8 +34,8 @@ impl Tally {
     /// Gives how many came before.
     #[inline(always)]
     pub fn add(&self, bytes: u64) -> u64 {
-        self.bytes.fetch_add(bytes, Relaxed);
-        self.enqueued.fetch_add(1, Relaxed)
+        raise(&self.bytes, bytes);
+        raise(&self.enqueued, 1)
     }
 }
 

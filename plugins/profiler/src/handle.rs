@@ -57,8 +57,17 @@ impl Handles {
     pub fn read(self, handle: Option<Handle>) -> Option<Parts> {
         use Kind::*;
         let bits = handle.map(Handle::get).filter(|bits| bits >> 48 == self.tag)?;
-        let kinds = [Communicator, Group, Call, Captured, Operation, Kernel, Span, Missed];
-        let kind = *kinds.get((bits >> 44 & 0xf) as usize)?;
+        let kind = match bits >> 44 & 0xf {
+            0 => Communicator,
+            1 => Group,
+            2 => Call,
+            3 => Captured,
+            4 => Operation,
+            5 => Kernel,
+            6 => Span,
+            7 => Missed,
+            _ => return None,
+        };
         Some(Parts { kind, channel: (bits >> SERIAL_BITS).to_le_bytes()[0], serial: bits & SERIAL_MASK })
     }
 }

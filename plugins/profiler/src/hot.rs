@@ -9,7 +9,7 @@ use braid_record::{Algorithm, Protocol};
 use braid_settings::Level;
 use nccl_plugin_api::profiler::{Call, Collective, Event, Handle, PointToPoint, State};
 
-use crate::communicators::{Communicators, Entry};
+use crate::communicators::{Communicators, Entry, raise};
 use crate::handle::{Handles, Kind, Parts};
 use crate::names::Names;
 use crate::operations::{self, Asked, NO_GROUP, Planned};
@@ -150,10 +150,10 @@ impl Hot {
     fn call(&self, context: Option<Handle>, parent: Option<Handle>, call: &Call<'_>) -> Option<Handle> {
         let (entry, function) = (self.communicator(context)?, self.names.function(call.function));
         if call.captured {
-            entry.counts(function).captured.fetch_add(1, Relaxed);
+            raise(&entry.counts(function).captured, 1);
             return Some(self.handles.make(Kind::Captured, 0, 0));
         }
-        entry.counts(function).called.fetch_add(1, Relaxed);
+        raise(&entry.counts(function).called, 1);
         let group = match self.handles.read(parent) {
             Some(Parts { kind: Kind::Group, serial, .. }) => Communicators::index_of(serial),
             Some(Parts { kind: Kind::Span, serial, .. }) => self.communicator_of_span(serial),
@@ -161,7 +161,10 @@ impl Hot {
         };
         let (datatype, peer) = (self.names.datatype(call.datatype), function.has_root().then_some(call.root));
         let asked = Asked { function, count: call.count, datatype, peer, tag: call.tag };
-        let serial = self.operations.claim(|slot| slot.begin(entry.index, group, &asked, self.ticker.now()));
+        let serial = self.operations.claim(
+            #[inline(always)]
+            |slot| slot.begin(entry.index, group, &asked, self.ticker.now()),
+        );
         Some(serial.map_or(self.handles.missed(), |serial| self.handles.make(Kind::Call, 0, serial)))
     }
 
@@ -228,10 +231,13 @@ impl Hot {
             }
             self.count_stale();
         }
-        let claimed = self.operations.claim(|slot| {
-            slot.begin(entry.index, NO_GROUP, asked, 0);
-            slot.enqueue(asked, planned, replay, now);
-        });
+        let claimed = self.operations.claim(
+            #[inline(always)]
+            |slot| {
+                slot.begin(entry.index, NO_GROUP, asked, 0);
+                slot.enqueue(asked, planned, replay, now);
+            },
+        );
         let Some(serial) = claimed else {
             self.mishaps.operations.fetch_add(1, Relaxed);
             return self.handles.missed();
@@ -261,7 +267,7 @@ impl Hot {
         if !self
             .operations
             .get(serial)
-            .is_some_and(|slot| slot.stop_channel(channel, gpu_time, self.ticker.now()))
+            .is_some_and(|slot| slot.stop_channel(channel, gpu_time, || self.ticker.now()))
         {
             self.count_stale();
         }

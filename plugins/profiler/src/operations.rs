@@ -144,7 +144,7 @@ impl Slot {
         flags & SEALED == 0
     }
 
-    /// One thread of NCCL's reports all of an operation's channels, so their times need no atomic exchange.
+    /// One thread of NCCL's reports all of an operation's channels, so nothing here needs an atomic exchange.
     #[inline(always)]
     pub fn start_channel(&self, channel: u8, gpu_time: u64, now: impl FnOnce() -> u64) {
         if gpu_time == 0 {
@@ -155,21 +155,27 @@ impl Slot {
         if self.start_seen.load(Relaxed) == 0 {
             self.start_seen.store(now(), Relaxed);
         }
-        self.started.fetch_or(bit(channel), Release);
+        self.started.store(self.started.load(Relaxed) | bit(channel), Release);
     }
 
     /// Tells whether this is the channel's first stop.
     #[inline(always)]
-    pub fn stop_channel(&self, channel: u8, gpu_time: u64, now: u64) -> bool {
-        if self.stopped.load(Relaxed) & bit(channel) != 0 {
+    pub fn stop_channel(&self, channel: u8, gpu_time: u64, now: impl FnOnce() -> u64) -> bool {
+        let before = self.stopped.load(Relaxed);
+        if before & bit(channel) != 0 {
             return false;
         }
         if gpu_time < self.gpu_start.load(Relaxed) {
             self.impossible.store(true, Relaxed);
         }
         self.gpu_stop.store(self.gpu_stop.load(Relaxed).max(gpu_time), Relaxed);
-        self.stop_seen.store(now, Relaxed);
-        self.stopped.fetch_or(bit(channel), Release);
+        let stopped = before | bit(channel);
+        // Only the last stop's time is kept, and the clock is the dearest thing here.
+        if stopped == self.started.load(Relaxed) || stopped.count_ones() >= self.channels.load(Relaxed).into()
+        {
+            self.stop_seen.store(now(), Relaxed);
+        }
+        self.stopped.store(stopped, Release);
         true
     }
 

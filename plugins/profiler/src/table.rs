@@ -54,6 +54,8 @@ impl<T: Default> Table<T> {
             let limit = self.tail.0.load(Acquire) + self.slots.len() as u64;
             let serial =
                 self.head.0.fetch_update(Relaxed, Relaxed, |head| (head < limit).then_some(head + 1)).ok()?;
+            // A slot was last used a whole lap ago, and has long left the cache.
+            braid_ffi::process::prefetch(self.slot(serial + 2));
             let slot = self.slot(serial);
             if slot.owner.load(Acquire) == 0 {
                 fill(&slot.value);

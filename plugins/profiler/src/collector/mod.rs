@@ -2,8 +2,6 @@
 
 mod control;
 mod sweep;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

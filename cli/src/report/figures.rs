@@ -137,11 +137,15 @@ impl<'a> Report<'a> {
             sum(tallies.filter(|it| it.0.0.is_point_to_point() == point_to_point).map(|it| it.1.count))
         };
         let origin = jobs.iter().map(|job| job.span()[0]).min().unwrap_or(0);
+        let name = |job: usize, route: &Route<'_>| {
+            if jobs.len() > 1 { format!("job {job}: {route}") } else { route.to_string() }
+        };
         let routes: Vec<_> = jobs
             .iter()
             .flat_map(|job| wires::routes(job).into_iter().map(|it| (it.0, it.1, job.number)))
             .collect();
-        let mut failovers: Vec<_> = routes.iter().flat_map(|it| failover_rows(it.0, &it.1, origin)).collect();
+        let mut failovers: Vec<_> =
+            routes.iter().flat_map(|it| failover_rows(&name(it.2, &it.0), it.0, &it.1, origin)).collect();
         failovers.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         Ok(Self {
             collectives: recorded(false),
@@ -154,7 +158,10 @@ impl<'a> Report<'a> {
             operations: operation_rows(jobs.iter().flat_map(|job| &job.ranks)),
             ranks: jobs.iter().zip(&measures).flat_map(|(job, measures)| rank_rows(job, measures)).collect(),
             unfinished: jobs.iter().flat_map(unfinished).collect(),
-            strands: routes.iter().map(|(route, ends, job)| strand_row(*job, *route, ends, origin)).collect(),
+            strands: routes
+                .iter()
+                .map(|(route, ends, job)| strand_row(*job, name(*job, route), *route, ends, origin))
+                .collect(),
             failovers,
             hardware: hardware::devices(jobs).into_iter().map(device_row).collect(),
             notes: notes::gather(records, jobs),
@@ -234,12 +241,18 @@ fn unfinished(job: &Job<'_>) -> Vec<Unfinished> {
     rows.collect()
 }
 
-fn strand_row<'a>(job: usize, route: Route<'a>, ends: &[End<'_>], origin: Nanos) -> StrandRow<'a> {
+fn strand_row<'a>(
+    job: usize,
+    name: String,
+    route: Route<'a>,
+    ends: &[End<'_>],
+    origin: Nanos,
+) -> StrandRow<'a> {
     let lasts = || ends.iter().map(|end| &end.strand.last);
     let state = wires::state(ends);
     StrandRow {
         job,
-        name: route.to_string(),
+        name,
         from: route.ports[0],
         to: route.ports[1],
         lane: route.lane,
@@ -258,10 +271,10 @@ fn strand_row<'a>(job: usize, route: Route<'a>, ends: &[End<'_>], origin: Nanos)
     }
 }
 
-fn failover_rows<'a>(route: Route<'a>, ends: &[End<'_>], origin: Nanos) -> Vec<FailoverRow<'a>> {
+fn failover_rows<'a>(name: &str, route: Route<'a>, ends: &[End<'_>], origin: Nanos) -> Vec<FailoverRow<'a>> {
     let all = ends.iter().flat_map(|end| end.failovers().map(move |(time, failover)| (end, time, failover)));
     let rows = all.filter(|it| it.2.change != Change::PeerEnded).map(|(end, time, failover)| FailoverRow {
-        name: route.to_string(),
+        name: name.into(),
         seconds: seconds(time - origin),
         from: route.ports[0],
         to: route.ports[1],

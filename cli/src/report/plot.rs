@@ -5,11 +5,11 @@ use std::fmt::Write;
 use super::page::escape;
 
 const WIDTH: f64 = 540.0;
-const HEIGHT: f64 = 230.0;
-const LEFT: f64 = 70.0;
 const RIGHT: f64 = WIDTH - 24.0;
 const TOP: f64 = 10.0;
-const BOTTOM: f64 = HEIGHT - 26.0;
+/// The room for the labels of the lower axis.
+const FOOT: f64 = 26.0;
+const ROW: f64 = 38.0;
 
 /// How many series the style sheet has colours for.
 pub const COLOURS: usize = 8;
@@ -39,17 +39,25 @@ impl Axis {
 pub struct Plot {
     x: Axis,
     y: Axis,
+    left: f64,
+    bottom: f64,
     marks: String,
     legend: String,
 }
 
 impl Plot {
     pub fn new(x: Axis, y: Axis) -> Self {
-        Self { x, y, marks: String::new(), legend: String::new() }
+        Self { x, y, left: 70.0, bottom: 190.0, marks: String::new(), legend: String::new() }
+    }
+
+    /// Rows along `x`. The first spans `y` from -1 to 0, and each next one lies below it.
+    pub fn of_rows(x: Axis, rows: usize) -> Self {
+        let y = Axis { range: [-(rows as f64), 0.0], ticks: Vec::new() };
+        Self { left: 4.0, bottom: TOP + ROW * rows as f64, ..Self::new(x, y) }
     }
 
     fn at(&self, (x, y): (f64, f64)) -> (f64, f64) {
-        (self.x.place(x, LEFT, RIGHT), self.y.place(y, BOTTOM, TOP))
+        (self.x.place(x, self.left, RIGHT), self.y.place(y, self.bottom, TOP))
     }
 
     fn mark(&mut self, element: &str, class: &str, attributes: &str, tip: &str) {
@@ -62,10 +70,16 @@ impl Plot {
         let _ = write!(self.legend, r#"<li><i class="{class}"></i>{}</li>"#, escape(name));
     }
 
-    pub fn line(&mut self, class: &str, points: impl IntoIterator<Item = (f64, f64)>, name: &str) {
+    /// `element` is `polyline` or `polygon`.
+    pub fn path(
+        &mut self,
+        element: &str,
+        class: &str,
+        points: impl IntoIterator<Item = (f64, f64)>,
+        tip: &str,
+    ) {
         let points = points.into_iter().map(|point| self.at(point)).map(|(x, y)| format!("{x:.1},{y:.1} "));
-        self.mark("polyline", class, &format!(r#"points="{}""#, points.collect::<String>()), name);
-        self.key(class, name);
+        self.mark(element, class, &format!(r#"points="{}""#, points.collect::<String>()), tip);
     }
 
     pub fn dot(&mut self, class: &str, point: (f64, f64), tip: &str) {
@@ -82,24 +96,30 @@ impl Plot {
         self.mark("rect", class, &shape, tip);
     }
 
-    /// Text that starts at `point`, inside the plot.
-    pub fn caption(&mut self, point: (f64, f64), text: &str) {
-        let (x, y) = self.at(point);
-        let _ = write!(self.marks, r#"<text x="{x:.1}" y="{y:.1}" dy="-4">{}</text>"#, escape(text));
+    /// A text at each end of the plot, above the height `y`.
+    pub fn captions(&mut self, y: f64, texts: [&str; 2]) {
+        let y = self.at((0.0, y)).1;
+        for ((x, anchor), text) in [(self.left, "start"), (RIGHT, "end")].into_iter().zip(texts.map(escape)) {
+            let _ = write!(
+                self.marks,
+                r#"<text x="{x}" y="{y:.1}" dy="-3" text-anchor="{anchor}">{text}</text>"#
+            );
+        }
     }
 
     pub fn finish(self, title: &str) -> String {
-        let mut svg = format!(r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#);
+        let (left, bottom, height) = (self.left, self.bottom, self.bottom + FOOT);
+        let mut svg = format!(r#"<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{title}">"#);
         for (value, label) in &self.y.ticks {
-            let (y, label) = (self.y.place(*value, BOTTOM, TOP), escape(label));
-            let _ = write!(svg, r#"<line x1="{LEFT}" x2="{RIGHT}" y1="{y:.1}" y2="{y:.1}"/>"#);
+            let (y, label) = (self.at((0.0, *value)).1, escape(label));
+            let _ = write!(svg, r#"<line x1="{left}" x2="{RIGHT}" y1="{y:.1}" y2="{y:.1}"/>"#);
             let _ =
-                write!(svg, r#"<text x="{LEFT}" y="{y:.1}" dx="-8" dy="4" text-anchor="end">{label}</text>"#);
+                write!(svg, r#"<text x="{left}" y="{y:.1}" dx="-8" dy="4" text-anchor="end">{label}</text>"#);
         }
         for (value, label) in &self.x.ticks {
-            let (x, label) = (self.x.place(*value, LEFT, RIGHT), escape(label));
+            let (x, label) = (self.at((*value, 0.0)).0, escape(label));
             let _ =
-                write!(svg, r#"<text x="{x:.1}" y="{BOTTOM}" dy="18" text-anchor="middle">{label}</text>"#);
+                write!(svg, r#"<text x="{x:.1}" y="{bottom}" dy="18" text-anchor="middle">{label}</text>"#);
         }
         format!(r#"{svg}{}</svg><ul class="legend">{}</ul>"#, self.marks, self.legend)
     }

@@ -1,9 +1,9 @@
 //! The page's four plots. Each gives its markup, or else why there is nothing to draw.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use braid_record::Change;
+use braid_record::{Change, Function};
 
 use super::figures::OperationRow;
 use super::plot::{Axis, COLOURS, Plot};
@@ -19,6 +19,10 @@ pub const ALL: [(&str, Draw); 4] = [
     ("Traffic by strand", traffic),
     ("Failovers", failovers),
 ];
+
+/// How many paths a plot shows, and how much of a row is left under its captions.
+const ROWS: usize = 8;
+const FILLED: f64 = 0.54;
 
 const NO_STRANDS: &str = "No strand is on record. Braid's net, RMA and GIN plugins record them.";
 
@@ -50,9 +54,12 @@ fn bandwidth(report: &Report<'_>) -> Drawn {
     let mut plot =
         Plot::new(Axis { range: [least.into(), greatest.into()], ticks }, Axis::up_to(highest, rate));
     for (at, rows) in rows.chunk_by(|a, b| (a.function, a.ranks) == (b.function, b.ranks)).enumerate() {
-        let class = format!("c{}", at % COLOURS);
+        // A ring's receives take as long as its sends, and would hide them.
+        let dashed = if rows[0].function == Function::Recv.name() { " dashed" } else { "" };
+        let class = format!("c{}{dashed}", at % COLOURS);
         let name = format!("{}, {}", rows[0].function, text::count(rows[0].ranks, "rank"));
-        plot.line(&class, rows.iter().filter_map(|row| point(row)), &name);
+        plot.path("polyline", &class, rows.iter().filter_map(|row| point(row)), &name);
+        plot.key(&class, &name);
         for (row, point) in rows.iter().filter_map(|row| Some((row, point(row)?))) {
             plot.dot(&class, point, &format!("{name}, {}: {}", size(row.max_bytes), rate(point.1)));
         }
@@ -91,55 +98,63 @@ fn lateness(report: &Report<'_>) -> Drawn {
     Ok(plot)
 }
 
+fn note_left_out(plot: &mut Plot, rows: usize) {
+    if rows > ROWS {
+        plot.key("none", &format!("and {} more, not drawn", rows - ROWS));
+    }
+}
+
+/// Those that were lost or carried most, on one scale.
 fn traffic(report: &Report<'_>) -> Drawn {
     let mut rows: Vec<_> = report.strands.iter().filter(|row| !row.traffic.is_empty()).collect();
+    let all = Some(rows.len()).filter(|&all| all > 0).ok_or(NO_STRANDS)?;
     rows.sort_by_key(|row| (Reverse(row.losses), Reverse(row.bytes)));
-    let left_out = rows.len().checked_sub(COLOURS + 1).map(|more| more + 1);
-    rows.truncate(COLOURS);
-    if rows.is_empty() {
-        return Err(NO_STRANDS);
-    }
+    rows.truncate(ROWS);
+    rows.sort_by_key(|row| &row.name);
     let highest = most(rows.iter().flat_map(|row| &row.traffic).map(|point| point.1));
-    let mut plot = Plot::new(time_axis(report), Axis::up_to(highest, rate));
+    let mut plot = Plot::of_rows(time_axis(report), rows.len());
     for (at, row) in rows.iter().enumerate() {
-        let mut level = 0.0;
+        let (floor, mut level) = (-(at as f64) - 1.0, 0.0);
         let steps = row.traffic.iter().flat_map(|&(x, y)| [(x, std::mem::replace(&mut level, y)), (x, y)]);
         let plugin = if row.plugin == "net" { String::new() } else { format!(" ({})", row.plugin) };
-        plot.line(&format!("c{at}"), steps, &format!("{}{plugin}", row.name));
+        let name = format!("{}{plugin}", row.name);
+        plot.captions(floor + FILLED, [&name, &size(row.bytes)]);
+        plot.bar("ground", (0.0, floor), (report.seconds, floor + FILLED), &name);
+        plot.path("polygon", "c0", steps.map(|(x, y)| (x, floor + FILLED * y / highest)), &name);
     }
-    left_out.iter().for_each(|more| plot.key("none", &format!("and {more} more, not drawn")));
+    plot.key("c0", &format!("from 0 to {} in each row", rate(highest)));
+    note_left_out(&mut plot, all);
     Ok(plot)
 }
 
 fn failovers(report: &Report<'_>) -> Drawn {
-    const PATHS: usize = 6;
+    const TOLD: usize = 4;
     let mut paths = BTreeMap::<_, Vec<_>>::new();
     report.failovers.iter().for_each(|row| paths.entry(&row.name).or_default().push(row));
     if paths.is_empty() {
         return Err(if report.strands.is_empty() { NO_STRANDS } else { "No strand failed over." });
     }
-    let height = paths.len().clamp(3, PATHS) as f64;
-    let mut plot = Plot::new(time_axis(report), Axis { range: [0.0, height], ticks: Vec::new() });
-    for (at, (name, rows)) in paths.iter().take(PATHS).enumerate() {
-        let (low, high) = (height - at as f64 - 0.85, height - at as f64 - 0.5);
-        plot.caption((0.0, high), name);
-        plot.bar("up", (0.0, low), (report.seconds, high), name);
+    let mut plot = Plot::of_rows(time_axis(report), paths.len().min(ROWS));
+    for (at, (name, rows)) in paths.iter().take(ROWS).enumerate() {
+        let (floor, mut lost, mut until) = (-(at as f64) - 1.0, 0.0, 0.0_f64);
+        plot.bar("up", (0.0, floor), (report.seconds, floor + FILLED), name);
         let ends_path = [Change::Lost.name(), Change::Failed.name()];
         for (at, row) in rows.iter().enumerate().filter(|(_, row)| ends_path.contains(&row.change)) {
             let back = rows[at..].iter().find(|later| later.change == Change::Back.name());
+            let stop = back.map_or(report.seconds, |back| back.seconds);
             let tip = format!("at {}: {}", time(row.seconds), row.text);
-            plot.bar(
-                "bad",
-                (row.seconds, low),
-                (back.map_or(report.seconds, |back| back.seconds), high),
-                &tip,
-            );
+            plot.bar("bad", (row.seconds, floor), (stop, floor + FILLED), &tip);
+            // The strands of several connections are lost together.
+            (lost, until) = (lost + (stop - until.max(row.seconds)).max(0.0), until.max(stop));
         }
+        plot.captions(floor + FILLED, [name, &format!("lost for {}", time(lost))]);
     }
     plot.key("up", "up");
     plot.key("bad", "lost");
-    if paths.len() > PATHS {
-        plot.key("none", &format!("and {} more, not drawn", paths.len() - PATHS));
+    note_left_out(&mut plot, paths.len());
+    let mut told = BTreeSet::new();
+    for row in report.failovers.iter().filter(|row| told.insert((&row.name, row.change))).take(TOLD) {
+        plot.key("event", &format!("At {}, {} {}", time(row.seconds), row.name, row.text));
     }
     Ok(plot)
 }

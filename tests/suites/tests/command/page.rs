@@ -47,7 +47,7 @@ fn the_page_draws_its_four_plots_and_loads_nothing() {
             verdict: page.querySelector('#verdict').innerText,
             rising: boxes(bandwidth, 'circle').map((it, at, dots) => !at || it.y < dots[at - 1].y),
             tall: boxes(lateness, 'svg rect').map(it => it.height > 100),
-            lines: boxes(traffic, 'polyline').filter(it => it.width > 200 && it.height > 50).length,
+            lines: boxes(traffic, 'polygon').filter(it => it.width > 200 && it.height > 10).length,
             lost,
             outside: all(page, '[src], [href], script').length,
             overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,

@@ -71,9 +71,12 @@ pub fn measure<'a>(group: &Group<'a>, part: usize) -> Vec<(Seat<'a>, Lateness)> 
         let longest = seats.iter().map(|seat| seat.member.ops(counter).len()).max().unwrap_or(0);
         let (mut skipped, mut previous) = (0..longest - longest / part, None);
         each_operation(&seats, counter, |column| {
-            // Operations in one kernel share its times.
+            // Operations in one kernel share its times. At the first, NCCL connects, and ranks leave that far apart.
             let kernel = Some((column[0].0, column[0].1.gpu_start));
-            if skipped.next().is_some() || std::mem::replace(&mut previous, kernel) == kernel {
+            if skipped.next().is_some()
+                || std::mem::replace(&mut previous, kernel) == kernel
+                || column[0].1.sequence == 0
+            {
                 return;
             }
             let timed = || column.iter().filter_map(|&(seat, op)| Some((seat, op, op.run_time()?)));

@@ -1,4 +1,4 @@
-//! Links that are stalled, down or slow.
+//! Links that are stalled, down, slow or unsteady.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,16 +8,18 @@ use super::finding::LINES;
 use super::{Finding, Verdict, death};
 use crate::job::wires::{self, End, Port};
 use crate::job::{Job, Seat, median};
-use crate::records::{Mark, Nanos, SECOND, nanos};
+use crate::records::{Mark, Nanos, SECOND, Strand, nanos};
 use crate::text;
 
 /// A false alarm is over well before this.
 const OUTAGE: Nanos = 2 * SECOND;
+/// A path is unsteady once it has been lost this often, and this many times as often as another of its link.
+const LOSSES: usize = 3;
 /// A port is slow if others like it are this many times as fast,
 const SLOWER: f64 = 2.5;
-/// and it was busy for this long and for this share of the time.
+/// and it was busy for this long, and for this share of the time in which it had traffic.
 const LEAST_BUSY: Nanos = SECOND / 2;
-const LEAST_SHARE: f64 = 0.2;
+const LEAST_SHARE: f64 = 0.1;
 /// Fewer timed bytes say nothing of a port's speed.
 const LEAST_BYTES: u64 = 128 << 10;
 /// Speeds are compared over the whole run, and over this last part of it.
@@ -47,17 +49,16 @@ fn line(end: End<'_>, what: impl std::fmt::Display) -> (End<'_>, String) {
     (end, format!("{from} to {to}: {what}"))
 }
 
-/// The ends whose peers have not died or left, either of which would explain a silence.
-fn with_peers<'a>(job: &'a Job<'_>) -> impl Iterator<Item = End<'a>> {
+/// The ends whose peers have not fallen silent, and when each link's peer left it. Either would explain a silence.
+fn with_peers<'a>(job: &'a Job<'_>) -> impl Iterator<Item = (End<'a>, Option<Nanos>)> {
     let dead: BTreeSet<_> =
         death::silent(job).iter().map(|&rank| job.ranks[rank].log.source.process).collect();
-    let ends = || wires::ends(job);
-    let left = ends().filter(|end| end.failovers().any(|(_, it)| it.change == Change::PeerEnded));
-    let left: BTreeSet<_> = left.map(|end| (end.log.source.process, end.strand.about.link)).collect();
-    ends().filter(move |end| {
-        let [ours, theirs] = end.processes();
-        !dead.contains(&theirs) && !left.contains(&(ours, end.strand.about.link))
-    })
+    let link = |end: &End<'_>| (end.log.source.process, end.log.source.plugin, end.strand.about.link);
+    let leaving =
+        |end: End<'_>| Some((link(&end), end.failovers().find(|(_, it)| it.change == Change::PeerEnded)?.0));
+    let left: BTreeMap<_, _> = wires::ends(job).filter_map(leaving).collect();
+    let ends = wires::ends(job).filter(move |end| !dead.contains(&end.strand.about.peer_process));
+    ends.map(move |end| (end, left.get(&link(&end)).copied()))
 }
 
 /// Links on which nothing gets through.
@@ -74,21 +75,48 @@ pub fn stalled(job: &Job<'_>) -> Option<Finding> {
         (is_due && siblings.all(|other| other.moved <= nanos(last.time) - SECOND / 2))
             .then(|| format!("{waiting} unacknowledged for {silence}, and no other path takes it"))
     };
-    blame(job, with_peers(job).filter_map(|end| Some(line(end, fault(end)?))).collect(), "stalled")
+    let ends = with_peers(job).filter(|(_, left)| left.is_none());
+    blame(job, ends.filter_map(|(end, _)| Some(line(end, fault(end)?))).collect(), "stalled")
 }
 
 /// Paths that were lost and have not come back.
 pub fn down(job: &Job<'_>) -> Option<Finding> {
-    let fault = |end: End<'_>| {
-        let (time, failover) = end.failovers().rfind(|(_, failover)| failover.change != Change::Resumed)?;
+    let fault = |end: End<'_>, left: Option<Nanos>| {
+        let (time, failover) =
+            end.failovers().rfind(|(_, it)| matches!(it.change, Change::Lost | Change::Back))?;
         let last = end.strand.last;
         let until = if last.state == StrandState::Closed { nanos(last.time) } else { end.log.horizon };
-        let outage = end.clock.convert(until) - time;
+        let outage = end.clock.convert(until).min(left.unwrap_or(Nanos::MAX)) - time;
         (failover.change == Change::Lost && outage >= OUTAGE).then(|| {
             format!("{}. It has stayed down for {}", wires::tell(&end, failover), text::time(outage))
         })
     };
-    blame(job, with_peers(job).filter_map(|end| Some(line(end, fault(end)?))).collect(), "down")
+    blame(job, with_peers(job).filter_map(|(end, left)| Some(line(end, fault(end, left)?))).collect(), "down")
+}
+
+/// Paths that are lost again and again, as one is that has become too slow to tell from a dead one.
+pub fn unsteady(job: &Job<'_>) -> Option<Finding> {
+    let losses = |strand: &Strand| strand.failovers.iter().filter(|it| it.change == Change::Lost).count();
+    let fault = |end: End<'_>| {
+        let (times, about) = (losses(end.strand), &end.strand.about);
+        if times < LOSSES || !about.sending {
+            return None;
+        }
+        let returns = end.strand.failovers.iter().filter(|it| it.change == Change::Back);
+        let away = returns.filter_map(|it| it.pause).map(nanos).fold(0, Nanos::saturating_add);
+        let (first, _) = end.failovers().next()?;
+        let share = away as f64 / (end.clock.convert(end.log.horizon) - first).max(1) as f64;
+        // Congestion, or a machine too busy to poll, troubles every path alike.
+        let mut siblings =
+            end.log.strands.values().filter(|other| other.about.link == about.link && !other.about.standby);
+        let steady = siblings
+            .find(|other| LOSSES * losses(other) <= times && other.last.bytes > end.strand.last.bytes)?;
+        let (away_for, nic, theirs) =
+            (text::time(away), &steady.about.nic, text::count(losses(steady), "time"));
+        (away >= OUTAGE && share >= LEAST_SHARE)
+            .then(|| format!("lost {times} times, for {away_for} in all, while {nic} was lost {theirs}"))
+    };
+    blame(job, wires::ends(job).filter_map(|end| Some(line(end, fault(end)?))).collect(), "slow or unsteady")
 }
 
 /// RDMA ports that are far slower than their like. On TCP, a slow receiver would look the same.
@@ -113,7 +141,8 @@ fn load(end: End<'_>, since: Nanos) -> Option<Load<'_>> {
     let (bytes, busy) = (to.timed_bytes.saturating_sub(from.timed_bytes), to.busy - from.busy);
     let counts =
         about.sending && about.transport == Transport::Rdma && !about.standby && bytes > 0 && busy > 0;
-    counts.then_some(Load { end, bytes, busy, elapsed: to.time - from.time })
+    let first = marks.iter().find(|mark| mark.bytes > 0)?.time.max(from.time);
+    counts.then_some(Load { end, bytes, busy, elapsed: end.strand.moved - first })
 }
 
 fn slow_since(job: &Job<'_>, since: Nanos) -> Option<Finding> {

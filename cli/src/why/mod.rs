@@ -123,7 +123,7 @@ pub fn judge(job: &Job<'_>, measures: &Measures<'_>) -> Judgement {
     let links = if has_stopped {
         Vec::new()
     } else {
-        [link::down(job), link::slow(job)].into_iter().flatten().collect()
+        [link::down(job), link::slow(job).or_else(|| link::unsteady(job))].into_iter().flatten().collect()
     };
     let mut findings: Vec<_> = stop.into_iter().chain(links).chain(straggler::find(job, measures)).collect();
     let main = if findings.is_empty() { health::assess(job, measures, &stalls) } else { findings.remove(0) };

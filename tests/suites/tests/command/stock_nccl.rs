@@ -1,9 +1,10 @@
 //! The command on real events: stock NCCL on the CPU, with Braid's profiler.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use braid_fake_verbs::{Device, Fabric, Host};
 use braid_rig::lab::Guest;
 use braid_rig::nccl::{Job, Running};
 use braid_suites::{Process, drill};
@@ -134,23 +135,61 @@ fn a_killed_rank_is_named_on_either_transport() {
 
 #[test]
 fn twenty_healthy_runs_on_a_loaded_machine_accuse_nobody() {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let is_over = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _stop = Stop(&is_over);
-        for _ in 0..thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_over.load(Relaxed) {});
-        }
-        for run in 0..20 {
-            Records::of_run(if run % 2 == 0 { all_reduces(20) } else { on_braid(20) })
+    let (runs, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let run_some = || {
+        while let run @ ..20 = runs.fetch_add(1, Relaxed) {
+            Records::of_run(if run % 2 == 0 { all_reduces(60) } else { on_braid(60) })
                 .assert_verdict("healthy", &[]);
         }
+    };
+    on_braid(1).command().unwrap();
+    // The load is two jobs for each core, and a thread that never yields.
+    let jobs = (2 * thread::available_parallelism().unwrap().get()).min(20);
+    let passed = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                std::hint::spin_loop();
+            }
+        });
+        let runners: Vec<_> = (0..jobs).map(|_| scope.spawn(run_some)).collect();
+        let passed = runners.into_iter().filter_map(|runner| runner.join().ok()).count();
+        is_over.store(true, Relaxed);
+        passed
     });
+    assert_eq!(passed, jobs);
+}
+
+#[test]
+fn a_rail_that_is_cut_under_a_job_is_named_while_it_is_down_and_its_failover_is_reported() {
+    let hosts = ["a", "b"];
+    let fabric = Fabric::new(hosts.into_iter().zip(1..).map(|(name, number)| {
+        Host::new(
+            name,
+            (0..2).map(|nic| Device::roce(&format!("mlx5_{nic}"), &format!("10.0.{nic}.{number}"))),
+        )
+    }));
+    let job =
+        looping(Job::on_braid(2, 1), u32::MAX).envs([("BRAID_TRANSPORT", "rdma"), ("SIM_LATE_MS", "20")]);
+    let job = job.envs([
+        ("NCCL_NET_FORCE_MERGE", "mlx5_0,mlx5_1"),
+        ("SIM_COUNT", "262144"),
+        ("NCCL_BUFFSIZE", "4194304"),
+    ]);
+    let (records, _running) =
+        Records::of_running(job.node_envs(0, &fabric.env("a")).node_envs(1, &fabric.env("b")));
+    records.await_answer("report", |report| report["strands"][3]["bytes"].as_u64() > Some(0));
+    fabric.cut("b/mlx5_1");
+    let why = records.await_verdict("link", &[0, 1], "is down");
+    assert_eq!([0, 1].map(|end| &why["links"][0][end]["nic"]), ["mlx5_1:1"; 2], "{why:#}");
+    fabric.restore("b/mlx5_1");
+    records.await_answer("why", |why| why["verdict"] != "link");
+    assert_has(&records.text("report"), &["Failovers", "mlx5_1:1 lost", "mlx5_1:1 back"]);
+    assert!(
+        records
+            .metrics()
+            .lines()
+            .any(|it| it.starts_with("braid_strand_losses_total") && !it.ends_with(" 0"))
+    );
 }
 
 #[test]
@@ -166,7 +205,7 @@ fn a_throttled_rail_in_the_guest_is_named_with_both_nics() {
             let job = job
                 .env("NCCL_PROFILER_PLUGIN", "braid")
                 .env("BRAID_DIR", directory.join(name).to_string_lossy());
-            job.env("SIM_ITERS", "6").env("SIM_COUNT", "262144").run().unwrap();
+            job.env("SIM_ITERS", "8").env("SIM_COUNT", "262144").run().unwrap();
         }
     });
     assert_eq!(records.json("why --job 1")["verdict"], "healthy", "{}", records.text("report --job 1"));

@@ -1,8 +1,8 @@
 //! `braid why` on synthetic records.
 
 use braid_record::{
-    Beat, Change, Communicator, Failover, Function, Operation, Plugin, Record, Stage, StrandSample,
-    StrandState,
+    Beat, Change, Communicator, Failover, Function, Operation, Plugin, Record, Span, SpanKind, Stage,
+    StrandSample, StrandState,
 };
 use braid_suites::synthetic::{self, Loop, MILLISECOND, SECOND, START};
 use serde_json::json;
@@ -72,7 +72,7 @@ fn f40c_a_late_rank_is_named_and_those_that_wait_are_not() {
     for skew in [0, 5 * SECOND] {
         let records = Records::of(&Loop { late: Some((3, 20 * MILLISECOND)), skew, ..Loop::default() });
         records.assert_verdict("straggler", &[3]);
-        assert_has(&records.text("why"), &["rank 3 (node3, pid 4242) is late by about 20 ms", "641 of 641"]);
+        assert_has(&records.text("why"), &["rank 3 (node3, pid 4242) is late by about 20 ms", "640 of 640"]);
     }
 }
 
@@ -103,7 +103,9 @@ fn the_odd_one_out_in_size_or_function_is_a_mismatch() {
         let records = Records::edited(&stuck_without(&[]), |rank, records| {
             records.retain(|record| !matches!(record, Record::Total(_)));
             each_operation(records, |it| {
-                (rank == 1 && it.stage == Stage::Running).then(|| edit(it)).unwrap_or(())
+                if rank == 1 && it.stage == Stage::Running {
+                    edit(it);
+                }
             });
         });
         records.assert_verdict("mismatch", &[1]);
@@ -121,6 +123,52 @@ fn sequence_numbers_are_not_compared_with_a_rank_that_has_no_kernel_events() {
     });
     records.assert_verdict("unknown", &[]);
     assert_has(&records.text("why"), &["Rank 2 cannot be compared"]);
+}
+
+#[test]
+fn a_receive_that_is_never_answered_names_its_peer() {
+    let job = Loop { ranks: 3, ..stuck_without(&[1, 2]) };
+    let records = Records::edited(&job, |_, records| {
+        records.retain(|record| !matches!(record, Record::Total(_)));
+        each_operation(records, |it| {
+            if it.stage == Stage::Running {
+                (it.function, it.peer, it.sequence) = (Function::Recv, Some(2), Some(0));
+            }
+        });
+    });
+    records.assert_verdict("hang", &[2]);
+    assert_has(&records.text("why"), &["never answered Recv #0 from rank 2"]);
+}
+
+#[test]
+fn without_braids_net_plugin_proxy_steps_show_the_ends_of_a_stalled_transfer() {
+    let job = stuck_without(&[]);
+    let since = Some(job.end() - 14 * SECOND);
+    let step = Span {
+        kind: SpanKind::ProxyStep,
+        communicator: Some(1),
+        channel: Some(0),
+        first_mark: since,
+        ..Span::default()
+    };
+    let records = Records::edited(&job, |rank, records| {
+        let Some(Record::Beat(beat)) = records.last_mut() else { unreachable!() };
+        beat.open_spans.push(Span { peer: Some((rank + 3) % 4), ..step });
+        let third_mark = since.filter(|_| rank == 1);
+        beat.open_spans.push(Span { peer: Some((rank + 1) % 4), sending: true, third_mark, ..step });
+    });
+    records.assert_verdict("link", &[1, 2]);
+}
+
+#[test]
+fn of_ranks_that_die_together_the_first_is_named_only_if_its_peers_saw_it_go() {
+    let job = Loop::default();
+    let records = Records::edited(&job, |_, records| records.truncate(records.len() - 2));
+    records.assert_verdict("unknown", &[]);
+    let later = Loop { operations: job.operations + 200, ..job.clone() };
+    let ended = Failover { strand: 1, time: job.end(), change: Change::PeerEnded, ..Failover::default() };
+    records.add(ring_strand(&later, 2, live(), vec![ended]));
+    records.assert_verdict("hang", &[3]);
 }
 
 #[test]
@@ -155,8 +203,40 @@ fn a_path_that_stays_down_is_named_and_one_that_came_back_is_not() {
     let records = Records::of(&job);
     records.add(ring_strand(&job, 0, live(), vec![lost.clone(), back]));
     records.assert_verdict("healthy", &[]);
-    records.add(ring_strand(&job, 2, StrandSample { state: StrandState::Lost, ..live() }, vec![lost]));
+    // A peer that closes explains a loss just before, and not one long before.
+    let closed = change(Change::PeerEnded, 4 * SECOND);
+    let down = StrandSample { state: StrandState::Lost, ..live() };
+    records.add(ring_strand(&job, 1, down, vec![change(Change::Lost, 3900 * MILLISECOND), closed.clone()]));
+    records.assert_verdict("healthy", &[]);
+    records.add(ring_strand(&job, 2, down, vec![lost, closed]));
     records.assert_verdict("link", &[2, 3]);
+}
+
+#[test]
+fn a_path_that_is_lost_again_and_again_is_named_unless_all_are() {
+    let job = Loop { operations: 4000, ..Loop::default() };
+    let flaps = |strand| {
+        (1..=4).flat_map(move |round| {
+            let lost = Failover {
+                strand,
+                time: START + 2 * round * SECOND - SECOND,
+                change: Change::Lost,
+                ..Failover::default()
+            };
+            [
+                lost.clone(),
+                Failover { time: lost.time + SECOND, change: Change::Back, pause: Some(SECOND), ..lost },
+            ]
+        })
+    };
+    for (is_alone, verdict, ranks) in [(true, "link", &[0, 1][..]), (false, "healthy", &[])] {
+        let (records, mut net) = (Records::of(&job), ring_strand(&job, 0, live(), flaps(1).collect()));
+        net.push(synthetic::strand(2, 1, ["mlx5_1:1"; 2]).into());
+        net.push(StrandSample { strand: 2, time: job.end(), bytes: 1 << 30, ..live() }.into());
+        net.extend(flaps(2).filter(|_| !is_alone).map(Record::from));
+        records.add(net);
+        records.assert_verdict(verdict, ranks);
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use braid_rig::lab::network::Cut;
 use braid_rig::lab::{self, Guest};
 use braid_rig::nccl::{BRAID_SETTINGS, Job, Outcome};
-use braid_rig::{build, wheel};
+use braid_rig::{build, process, wheel};
 use braid_suites::gin::Route;
 use braid_suites::{drill, rma};
 
@@ -21,7 +21,36 @@ pub fn over_tcp() -> Result<()> {
     sum_up(&outcome, "all-reduces of 0 bytes to 12 MiB");
     puts_over_tcp()?;
     gin_exchange()?;
-    conclude("NCCL's binary, Braid and TCP are real. The GPUs are played by the CPU.")
+    conclude("NCCL's binary, Braid and TCP are real. The GPUs are played by the CPU.")?;
+    find_straggler()
+}
+
+fn find_straggler() -> Result<()> {
+    const LATE: usize = 2;
+    let job = Job::on_braid(4, 1).steps("init loop-allreduce destroy").env("BRAID_TRANSPORT", "tcp");
+    let job = job.envs([("SIM_ITERS", "20"), ("SIM_COUNT", "4096"), ("NCCL_PROFILER_PLUGIN", "braid")]);
+    let (braid, directory) = (build::staged_command()?, build::target_folder().join("demo-records"));
+    if directory.exists() {
+        std::fs::remove_dir_all(&directory)?;
+    }
+    println!(
+        "\nNow 4 ranks run with the profiler on, and rank {LATE} sleeps for 100 ms before each all-reduce."
+    );
+    job.rank_env(LATE, "SIM_LATE_MS", "100").env("BRAID_DIR", directory.to_string_lossy()).run()?;
+    println!("\n$ {} why {}", braid.display(), directory.display());
+    let why = || {
+        let mut why = Command::new(&braid);
+        why.arg("why").arg(&directory);
+        why
+    };
+    process::run(&mut why())?;
+    let found: serde_json::Value = serde_json::from_str(&process::output(why().arg("--json"))?)?;
+    let is_found = found["verdict"] == "straggler" && found["ranks"] == serde_json::json!([LATE]);
+    ensure!(is_found, "braid why did not find the planted straggler, rank {LATE}");
+    println!(
+        "\nBraid found the planted straggler, rank {LATE}. Try report, trace, top and export in place of why."
+    );
+    Ok(())
 }
 
 fn puts_over_tcp() -> Result<()> {

@@ -24,7 +24,7 @@ enum Task {
         #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
         seeds: u64,
     },
-    /// Run a checked all-reduce through stock NCCL and Braid, with no GPU or NIC
+    /// Run a checked all-reduce through stock NCCL and Braid, and find a planted straggler, with no GPU or NIC
     Demo {
         /// Run over Soft-RoCE in a QEMU guest, instead of TCP
         #[arg(long)]

@@ -5,13 +5,14 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use braid_rig::{build, packages, process};
+use braid_rig::{build, packages, process, wheel};
 
 type Stage = fn() -> Result<()>;
 
-const STAGES: [(&str, Stage); 5] = [
+const STAGES: [(&str, Stage); 6] = [
     ("format", format),
     ("shellcheck", shellcheck),
+    ("ruff", ruff),
     ("clippy", clippy),
     ("release build", crate::stage),
     ("suites", suites),
@@ -59,6 +60,18 @@ fn ensure_component(subcommand: &str, component: &str) -> Result<()> {
     eprintln!("Installing with rustup: {component}");
     process::run(Command::new("rustup").args(["component", "add", component]))
         .with_context(|| format!("install {component} for this Rust toolchain"))
+}
+
+fn ruff() -> Result<()> {
+    let ruff = wheel::unpacked(&["ruff==0.14.0"])?.join("bin/ruff");
+    [&["check"][..], &["format", "--check"]].into_iter().try_for_each(|words| {
+        process::run(
+            Command::new(&ruff)
+                .args(words)
+                .args(["--no-cache", "--exclude=target"])
+                .current_dir(build::workspace()),
+        )
+    })
 }
 
 fn shellcheck() -> Result<()> {

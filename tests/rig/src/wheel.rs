@@ -37,8 +37,12 @@ fn requirement(version: &str) -> Result<String> {
     Ok(format!("nvidia-nccl-cu{}=={version}", if numbers < FIRST_CU13 { 12 } else { 13 }))
 }
 
-/// Unpacks the wheels that meet `requirements` into `folder`, without their dependencies.
-pub(crate) fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
+/// The cached folder that holds these wheels, each as `name==version`, without their dependencies.
+pub fn unpacked(requirements: &[&str]) -> Result<PathBuf> {
+    cache::entry(&requirements.join("-").replace("==", "-"), |folder| fetch(requirements, folder))
+}
+
+fn fetch(requirements: &[&str], folder: &Path) -> Result<()> {
     let pip = || {
         let mut command = Command::new("python3");
         command.args(["-m", "pip"]);

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: Braid beside NCCL's own transports, in the same run.
 
+mod analysis;
 mod callgrind;
 mod gin;
 mod instructions;
@@ -23,7 +24,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 6] = [
+const GROUPS: [Group; 7] = [
     Group {
         name: "tcp",
         rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
@@ -64,6 +65,13 @@ const GROUPS: [Group; 6] = [
         rows: &profiler::ROWS,
         about: "The profiler's cost for a 2-channel collective at each level, beside an empty plugin",
         run: profiler::run,
+        inside: None,
+    },
+    Group {
+        name: "analysis",
+        rows: &analysis::ROWS,
+        about: "The braid command on synthetic records of 1,024 ranks of 10,000 collectives",
+        run: analysis::run,
         inside: None,
     },
 ];

@@ -30,7 +30,7 @@ pub fn promtool(metrics: &Path) -> Result<()> {
 /// An OTLP request to export metrics, as OpenTelemetry's own message classes read it. Unknown fields fail.
 pub fn otlp(request: &[u8], is_json: bool) -> Result<Value> {
     const WHEELS: [&str; 2] = ["opentelemetry-proto==1.37.0", "protobuf==6.32.1"];
-    let folder = cache::entry(&WHEELS.join("-").replace("==", "-"), |folder| wheel::fetch(&WHEELS, folder))?;
+    let folder = wheel::unpacked(&WHEELS)?;
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, request)?;
     let mut python = Command::new("python3");

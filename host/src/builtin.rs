@@ -45,6 +45,15 @@ pub(crate) fn find(nccl: &Library, which: Builtin) -> Result<(NonNull<c_void>, V
     Ok((table, version))
 }
 
+/// Finds `ncclRmaIbProxy`, and readies it to run on host memory with a NIC that has no GPUDirect.
+pub(crate) fn find_rma(nccl: &Library) -> Result<NonNull<c_void>, String> {
+    // Only set-up asks, and `init` fails on a no.
+    // SAFETY: `ncclIbGdrSupport` is longer than the patch, and no communicator runs in this NCCL.
+    unsafe { succeed_at_once(hidden_symbol(nccl, "_Z16ncclIbGdrSupportv")?) }
+        .map_err(|error| format!("cannot replace its ncclIbGdrSupport: {error}"))?;
+    hidden_symbol(nccl, "ncclRmaIbProxy")
+}
+
 /// Opens NCCL for good: its IB transport leaves a thread running, so its code must never be unmapped.
 pub(crate) fn open(nccl: &str) -> Result<(Library, Option<LastError>), String> {
     let library = Library::open(nccl)?;

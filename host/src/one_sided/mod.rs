@@ -108,7 +108,7 @@ impl Plugin {
             (2, 31) => Version::RmaV15,
             (major, minor) => return Err(failed(format!("it is NCCL {major}.{minor}, not 2.30.7 to 2.31"))),
         };
-        let table = builtin::hidden_symbol(&library, "ncclRmaIbProxy").map_err(failed)?;
+        let table = builtin::find_rma(&library).map_err(failed)?;
         // SAFETY: a built-in table has the newest layout that its release knows.
         Ok(unsafe { Self::new(library, table, version, last_error) })
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -26,7 +27,7 @@ impl Counts {
         fs::create_dir_all(&folder)?;
         let mut command = command(&folder);
         command.arg(env::current_exe()?).args(arguments).env("BRAID_TRANSPORT", "rdma");
-        print!("{}", Guest::new().share(&folder).output(&command)?);
+        print!("{}", Guest::new().timeout(Duration::from_secs(1800)).share(&folder).output(&command)?);
         Ok(Self { folder })
     }
 

@@ -13,6 +13,7 @@ use crate::text;
 
 /// Three beats: the records of ranks that are killed together end closer than this.
 const APART: Nanos = 3 * SECOND / 2;
+const NEARLY_A_BEAT: Nanos = 450 * MILLISECOND;
 /// What a rank did in this time before its death may be missing from its records.
 const UNWRITTEN: Nanos = 3 * SECOND;
 /// Peers see a death at once, so a shorter lead will do.
@@ -26,6 +27,16 @@ pub fn silent(job: &Job<'_>) -> BTreeSet<usize> {
     unended()
         .filter(|&rank| !job.ranks[rank].log.is_alive() && (is_alone || job.horizon(rank) < end - APART))
         .collect()
+}
+
+/// A lead for the reader, too weak for a verdict: the one rank that missed a beat which all the others made.
+pub fn first_to_stop(job: &Job<'_>) -> Option<String> {
+    let mut ends: Vec<_> = (0..job.ranks.len()).map(|rank| (job.horizon(rank), rank)).collect();
+    ends.sort_unstable();
+    let [(first, rank), (second, _), ..] = ends[..] else { return None };
+    let (log, who, lead) = (job.ranks[rank].log, job.locate(&[rank]), text::time(second - first));
+    (second - first >= NEARLY_A_BEAT && !log.has_ended() && !log.is_alive())
+        .then(|| format!("the records of {who} end {lead} before any other's, so it may have died first"))
 }
 
 /// Silent ranks that others wait for. One that had itself been waiting counts only with `even_waiters`.

@@ -6,7 +6,7 @@ use braid_record::Change;
 
 use super::finding::LINES;
 use super::stall::Stall;
-use super::{Finding, Verdict, hang};
+use super::{Finding, Verdict, death, hang};
 use crate::job::lateness::Measures;
 use crate::job::{Job, Rank, wires};
 use crate::records::{Ledger, MILLISECOND};
@@ -25,6 +25,7 @@ pub fn assess(job: &Job<'_>, measures: &Measures<'_>, stalls: &[Stall<'_>]) -> F
     let most = job.ranks.iter().map(ledgers).max().filter(|&most| most > 0);
     let bound = if job.ranks.iter().all(|rank| Some(ledgers(rank)) == most) { "" } else { "up to " };
     finding
+        .because(death::first_to_stop(job))
         .because(most.map(|most| format!("each recorded rank entered {bound}{}", count(most, "operation"))))
         .because(hang::waits(job, &stalls.iter().take(LINES).collect::<Vec<_>>()))
         .because(punctuality(job, measures))

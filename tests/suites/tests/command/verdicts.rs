@@ -169,6 +169,13 @@ fn of_ranks_that_die_together_the_first_is_named_only_if_its_peers_saw_it_go() {
     let ended = Failover { strand: 1, time: job.end(), change: Change::PeerEnded, ..Failover::default() };
     records.add(ring_strand(&later, 2, live(), vec![ended]));
     records.assert_verdict("hang", &[3]);
+
+    let records = Records::edited(&job, |rank, records| {
+        records.truncate(records.len() - 2);
+        records.extend((rank != 1).then(|| Beat { time: job.end() + SECOND / 2, ..Beat::default() }.into()));
+    });
+    records.assert_verdict("unknown", &[]);
+    assert_has(&records.text("why"), &["rank 1 (node1, pid 4242) end 500 ms before any other's"]);
 }
 
 #[test]

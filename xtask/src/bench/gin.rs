@@ -118,7 +118,7 @@ fn many() -> Result<()> {
         let [time, resident] = ["setup_ms", "resident_kib"].map(|name| median(outcome.figures("gin:", name)));
         let pairs = fabric.report("h0").queue_pairs;
         println!(
-            "  {route:?} with {threads} threads: ncclDevCommCreate took {time:.0} ms and {:.0} MiB. The job made {} \
+            "  {route:?}, BRAID_GIN_THREADS={threads}: ncclDevCommCreate took {time:.0} ms and {:.0} MiB. The job made {} \
              queue pairs, {} of them loopbacks",
             resident / 1024.0,
             pairs.len(),

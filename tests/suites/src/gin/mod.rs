@@ -125,7 +125,7 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
-        eprintln!("{}", lines[lines.len().saturating_sub(60)..].join("\n"));
+        lines[lines.len().saturating_sub(60)..].iter().for_each(|line| eprintln!("{line}"));
     }
 }
 

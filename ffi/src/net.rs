@@ -85,6 +85,10 @@ pub struct Traffic {
     pub waiting: u64,
     /// Linux before 4.19 leaves it 0.
     pub resent: u64,
+    /// Written and not yet sent.
+    pub unsent: u64,
+    /// For how long it had bytes to deliver, and the peer had room for them. Linux before 4.10 leaves it 0.
+    pub held_by_path: Duration,
 }
 
 pub fn traffic(socket: impl AsFd) -> Traffic {
@@ -96,7 +100,14 @@ pub fn traffic(socket: impl AsFd) -> Traffic {
         libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len);
         libc::ioctl(fd, libc::TIOCOUTQ, &raw mut waiting);
     }
-    Traffic { acknowledged: info[15], received: info[16], waiting: waiting.into(), resent: info[26] }
+    Traffic {
+        acknowledged: info[15],
+        received: info[16],
+        waiting: waiting.into(),
+        resent: info[26],
+        unsent: info[18] & u64::from(u32::MAX),
+        held_by_path: Duration::from_micros(info[21].saturating_sub(info[22])),
+    }
 }
 
 /// Keeps retransmissions at most 2 s apart, so that a connection wakes soon after its path returns. Linux before

@@ -21,7 +21,7 @@ mod throttle;
 mod workers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize, Ordering};
 
 use nccl_plugin_api::net::{Flows, Hints, Properties};
 use nccl_plugin_api::{Error, ErrorKind, Result};
@@ -54,6 +54,8 @@ struct Shared {
     /// The most flows that NCCL has said to expect at once.
     crowd: AtomicU32,
     senders_made: AtomicU8,
+    /// The sockets that open streams have grown by.
+    added_sockets: AtomicUsize,
     overlaps: rma::Overlaps,
     /// Limit the lines about strangers, and those about paths.
     stranger_lines: Throttle,
@@ -79,6 +81,7 @@ impl Fabric {
             workers: Default::default(),
             crowd: AtomicU32::new(0),
             senders_made: AtomicU8::new(0),
+            added_sockets: AtomicUsize::new(0),
             overlaps: Default::default(),
             stranger_lines: Throttle::new(2),
             path_lines: Throttle::new(32),

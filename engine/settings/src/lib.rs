@@ -82,7 +82,7 @@ settings! { Settings:
     socket_retry_sleep: Duration = "NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", 0..=DAY_MS => "The wait before the first of them; the nth waits n times as long.";
     receive_buffer: Option<u32> = "NCCL_SOCKET_RCVBUF", "" => "`SO_RCVBUF`.";
     send_buffer: Option<u32> = "NCCL_SOCKET_SNDBUF", "" => "`SO_SNDBUF`.";
-    socket_threads: Option<u8> = "NCCL_SOCKET_NTHREADS", "", 0..=16 => "Times the next, the data sockets of a TCP connection, 64 at most. Braid drives them with no threads.";
+    socket_threads: Option<u8> = "NCCL_SOCKET_NTHREADS", "", 0..=16 => "Times the next, the data sockets of a TCP connection, 64 at most. Braid drives them with no threads. With neither set, a connection starts with one, and grows if its path holds it back.";
     sockets_per_thread: Option<u8> = "NCCL_NSOCKS_PERTHREAD", "", 0..=64 => "See above.";
     smallest_stripe: u32 = "NCCL_SOCKET_MIN_TASKSIZE", "65536", 1..=1 << 30 => "The least that one of several sockets takes of a message.";
 

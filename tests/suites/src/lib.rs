@@ -7,11 +7,13 @@ pub mod cases;
 mod channel;
 mod child;
 pub mod drill;
+pub mod footprint;
 pub mod gin;
 mod namespace;
 pub mod parking;
 pub mod records;
 pub mod rma;
+pub mod shaping;
 pub mod synthetic;
 pub mod transfer;
 

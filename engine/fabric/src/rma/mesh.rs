@@ -48,7 +48,6 @@ pub(super) fn connect(
             class,
             strands_per_port: settings.strands_per_port,
             data_sockets: 0,
-            smallest_stripe: 0,
         };
         let caller = Caller::new(&roll.invitations[peer], roll.lane_number(hub.rank), hello);
         (peer, [Stage::Calling(caller.into()), Stage::Expecting])

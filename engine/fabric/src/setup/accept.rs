@@ -83,7 +83,7 @@ impl Listener {
             }
             plan => Ok(plan),
         };
-        let Some((hello, plan)) = welcome(channel, &mut self.ends, make_plan)? else {
+        let Some((_, plan)) = welcome(channel, &mut self.ends, make_plan)? else {
             return pending("a hello");
         };
         let (Some(channel), ends) = (self.channel.take(), self.ends.clone()) else { return Ok(None) };
@@ -92,6 +92,6 @@ impl Listener {
             return Ok(None);
         }
         let sockets = std::mem::take(&mut self.data_sockets).into_values().collect();
-        Ok(Some(stream::Receiver::new(ends, channel, sockets, hello.smallest_stripe, &self.shared)))
+        Ok(Some(stream::Receiver::new(ends, channel, sockets, &self.shared)))
     }
 }

@@ -37,7 +37,6 @@ impl Fabric {
             party: ours,
             class: Class::choose(settings, class),
             strands_per_port: settings.strands_per_port,
-            smallest_stripe: settings.smallest_stripe,
         };
         Ok(Connecting {
             shared,

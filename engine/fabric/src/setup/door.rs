@@ -50,7 +50,7 @@ impl Door {
         Ok((door, handle))
     }
 
-    fn bind(address: SocketAddr, shared: &Shared) -> io::Result<Self> {
+    pub fn bind(address: SocketAddr, shared: &Shared) -> io::Result<Self> {
         let socket = super::new_socket(address, &shared.settings)?;
         socket.bind(&address.into())?;
         socket.listen(libc::SOMAXCONN)?;

@@ -6,7 +6,7 @@ use braid_ffi::verbs::LinkLayer;
 use braid_protocol::{Frame, StrandId};
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
+use super::{Plan, Token};
 use crate::Shared;
 use crate::rdma::{Class, Gid};
 use crate::rma::{Call, Span};
@@ -54,6 +54,9 @@ pub(crate) enum Message {
     /// A stream's receiver asks for no more messages with this tag, or for more again.
     Hold(i32),
     Resume(i32),
+    /// A stream's sender wants so many more sockets, or has given up on them. The answer is a port and its token.
+    MoreSockets(u8),
+    SocketDoor(Result<(u16, Token), String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,9 +64,8 @@ pub(crate) struct Hello {
     pub party: Party,
     pub class: Class,
     pub strands_per_port: u8,
-    /// For TCP: how many data sockets follow, and the least that each takes of a message.
+    /// For TCP: how many data sockets follow.
     pub data_sockets: u8,
-    pub smallest_stripe: u32,
 }
 
 /// One end of a connection.

@@ -24,7 +24,7 @@ pub use connect::Connecting;
 pub(crate) use dial::Dial;
 pub(crate) use door::Door;
 pub(crate) use greeting::{Caller, welcome};
-pub(crate) use handle::Invitation;
+pub(crate) use handle::{Invitation, Token};
 pub(crate) use messages::{Hello, Message, Party};
 pub(crate) use plan::{End, Path, Plan, STANDBY_KEY};
 

@@ -5,11 +5,13 @@
 //! all that it wrote. The little that does go back takes the set-up socket.
 
 mod gauge;
+mod growth;
+mod inlet;
 mod receiver;
 mod sender;
 
 use std::net::TcpStream;
-use std::ops::Range;
+
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,25 +25,8 @@ pub use sender::Sender;
 use crate::Shared;
 use crate::setup::{Channel, Ends, Message};
 
-/// A message's length and tag.
-const HEADER: usize = 8;
 /// How often a caller that is kept waiting looks at the set-up socket.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
-
-/// How a message is shared between the sockets.
-#[derive(Clone, Copy)]
-struct Stripes {
-    sockets: usize,
-    smallest: usize,
-}
-
-impl Stripes {
-    #[inline]
-    fn of(self, len: usize, socket: usize) -> Range<usize> {
-        let each = len.div_ceil(self.sockets).max(self.smallest).next_multiple_of(128);
-        (each * socket).min(len)..(each * (socket + 1)).min(len)
-    }
-}
 
 /// The set-up socket of a stream, and what became of the connection.
 struct Control {
@@ -82,6 +67,13 @@ impl Control {
     #[inline]
     fn check(&self) -> Result<(), Error> {
         self.error.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Takes sockets that the stream has grown by.
+    fn adopt(&self, sockets: Vec<TcpStream>) -> Vec<Arc<TcpStream>> {
+        let sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
+        self.recorded.iter().for_each(|recorded| recorded.add(&sockets));
+        sockets
     }
 
     fn is_due(&self) -> bool {

@@ -4,17 +4,19 @@
 //! is waiting, its message may lie behind. The one in the way is then set aside, and its tag held at the sender.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSliceMut, Read};
+use std::io::{self, Read};
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Poll;
 
 use braid_ffi::memory::copy_in_order;
-use braid_protocol::stream::{Claim, Posted};
+use braid_protocol::stream::{Claim, Header, Posted};
 use nccl_plugin_api::net::{Buffer, Loans, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 
-use super::{Control, HEADER, NOT_HOST_MEMORY, Stripes};
+use super::growth::Admission;
+use super::inlet::{Inlet, LONGEST_PEEK};
+use super::{Control, NOT_HOST_MEMORY};
 use crate::Shared;
 use crate::link::too_long;
 use crate::setup::{Channel, Ends, Message};
@@ -27,8 +29,9 @@ const MOST_SET_ASIDE: usize = 1 << 30;
 
 pub struct Receiver {
     control: Control,
-    sockets: Vec<Arc<TcpStream>>,
-    stripes: Stripes,
+    first: Inlet,
+    others: Vec<Arc<TcpStream>>,
+    admission: Admission,
     posted: Posted<Target>,
     /// Bytes read ahead from the first socket. Those from `start` to `end` are unused.
     staging: Box<[u8]>,
@@ -53,8 +56,7 @@ struct Target {
 
 #[derive(Clone, Copy)]
 struct Arriving {
-    len: usize,
-    tag: i32,
+    header: Header,
     target: Option<(Claim, Target)>,
 }
 
@@ -94,19 +96,15 @@ impl Target {
 }
 
 impl Receiver {
-    pub(crate) fn new(
-        ends: Ends,
-        channel: Channel,
-        sockets: Vec<TcpStream>,
-        smallest: u32,
-        shared: &Shared,
-    ) -> Self {
-        let sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
+    pub(crate) fn new(ends: Ends, channel: Channel, sockets: Vec<TcpStream>, shared: &Arc<Shared>) -> Self {
+        let mut sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
         Self {
             control: Control::new(ends, channel, &sockets, shared),
-            stripes: Stripes { sockets: sockets.len(), smallest: smallest as usize },
+
             brought: vec![0; sockets.len()],
-            sockets,
+            first: Inlet::new(sockets.remove(0)),
+            others: sockets,
+            admission: Admission::new(shared),
             posted: Posted::default(),
             staging: vec![0; STAGING].into(),
             start: 0,
@@ -144,7 +142,7 @@ impl Receiver {
             self.control.check()?;
             match self.step(loans) {
                 Ok(()) => {}
-                Err(Stop::Later) if self.control.is_due() => self.control.look(drop),
+                Err(Stop::Later) if self.control.is_due() => self.look(),
                 Err(Stop::Later) => return Ok(Poll::Pending),
                 Err(Stop::Ended(error)) => self.control.lose_peer(error),
                 Err(Stop::Failed(kind, why)) => self.control.fail(kind, why),
@@ -154,6 +152,22 @@ impl Receiver {
         Ok(Poll::Ready(()))
     }
 
+    fn look(&mut self) {
+        let mut wanted = None;
+        self.control.look(|message| {
+            if let Message::MoreSockets(count) = message {
+                wanted = Some(count);
+            }
+        });
+        if let Some(count) = wanted {
+            self.admission.hear(count, &mut self.control);
+        }
+        if let Some(added) = self.admission.poll(&self.control) {
+            self.others.extend(self.control.adopt(added));
+            self.brought.resize(1 + self.others.len(), 0);
+        }
+    }
+
     fn step(&mut self, loans: &mut Loans) -> std::result::Result<(), Stop> {
         if let Some(arriving) = self.arriving {
             return self.take_body(arriving, loans);
@@ -161,15 +175,23 @@ impl Receiver {
         if !self.set_aside.is_empty() && self.deliver_set_aside(loans)? {
             return Ok(());
         }
-        let Some(header) = self.staging[self.start..self.end].first_chunk::<HEADER>() else {
+        let Some(header) = self.staging[self.start..self.end].first_chunk() else {
             self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
             let ahead = if self.last_len >= LONG { LONG / 4 } else { STAGING };
-            self.end += progress(self.sockets[0].as_ref().read(&mut self.staging[self.end..ahead]))?;
+            let room = &mut self.staging[self.end..ahead];
+            let is_small = self.last_len + Header::BYTES <= LONGEST_PEEK;
+            self.end += progress(if is_small {
+                self.first.read_small(room)
+            } else {
+                self.first.read(room, &mut [])
+            })?;
             return Ok(());
         };
-        let [a, b, c, d, tag @ ..] = *header;
-        let (len, tag) = (u32::from_le_bytes([a, b, c, d]) as usize, i32::from_le_bytes(tag));
+        let Some(header) = Header::from_bytes(header, self.brought.len()) else {
+            return Err(Stop::Failed(ErrorKind::Remote, "the peer sent a header that cannot be read".into()));
+        };
+        let (len, tag) = (header.size(), header.tag);
         let target = self.posted.claim(tag);
         match target {
             Some((_, target)) => _ = target.bytes(len, tag, loans)?,
@@ -182,8 +204,8 @@ impl Receiver {
             }
             None => {}
         }
-        (self.start, self.last_len) = (self.start + HEADER, len);
-        let is_staged = len <= self.end - self.start && self.stripes.of(len, 0).len() == len;
+        (self.start, self.last_len) = (self.start + Header::BYTES, len);
+        let is_staged = len <= self.end - self.start && header.stripe(0).len() == len;
         if let Some((claim, target)) = target.filter(|_| is_staged) {
             target.fill(&self.staging[self.start..][..len], tag, loans)?;
             self.start += len;
@@ -194,22 +216,23 @@ impl Receiver {
             self.bounce.resize(len, 0);
         }
         self.brought.fill(0);
-        self.arriving = Some(Arriving { len, tag, target });
+        self.arriving = Some(Arriving { header, target });
         Ok(())
     }
 
     fn take_body(
         &mut self,
-        Arriving { len, tag, target }: Arriving,
+        Arriving { header, target }: Arriving,
         loans: &mut Loans,
     ) -> std::result::Result<(), Stop> {
+        let (len, tag) = (header.size(), header.tag);
         let bytes = match target {
             Some((_, target)) if !target.polled => target.bytes(len, tag, loans)?,
             _ => &mut self.bounce[..len],
         };
         let mut whole = true;
-        for (index, (socket, brought)) in self.sockets.iter().zip(&mut self.brought).enumerate() {
-            let stripe = &mut bytes[self.stripes.of(len, index)];
+        for (index, brought) in self.brought.iter_mut().enumerate() {
+            let stripe = &mut bytes[header.stripe(index)];
             if index == 0 {
                 let staged = (self.end - self.start).min(stripe.len() - *brought);
                 stripe[*brought..][..staged].copy_from_slice(&self.staging[self.start..][..staged]);
@@ -220,15 +243,13 @@ impl Receiver {
             if wanted == 0 {
                 continue;
             }
-            // The first socket reads on into the next header, which saves a call.
-            let ahead = &mut self.staging[..match index {
-                0 if len < LONG => STAGING,
-                0 => HEADER,
-                _ => 0,
-            }];
-            let count = match progress(
-                socket.as_ref().read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(ahead)]),
-            ) {
+            let count = match progress(match index {
+                // It reads on into the next header, which saves a call.
+                0 => self
+                    .first
+                    .read(rest, &mut self.staging[..if len < LONG { STAGING } else { Header::BYTES }]),
+                _ => self.others[index - 1].as_ref().read(rest),
+            }) {
                 Err(Stop::Later) => 0,
                 other => other?,
             };
@@ -247,7 +268,7 @@ impl Receiver {
                 self.control.channel.send(&Message::Hold(tag));
             }
             self.set_aside.push_back((tag, self.bounce[..len].to_vec()));
-            self.set_aside_bytes += len + HEADER;
+            self.set_aside_bytes += len + Header::BYTES;
             return Ok(());
         };
         if target.polled {
@@ -266,7 +287,7 @@ impl Receiver {
         let Some((tag, bytes)) = self.set_aside.remove(index) else { return Ok(false) };
         target.fill(&bytes, tag, loans)?;
         self.posted.fill(claim, bytes.len());
-        self.set_aside_bytes -= bytes.len() + HEADER;
+        self.set_aside_bytes -= bytes.len() + Header::BYTES;
         if self.set_aside.iter().all(|message| message.0 != tag) {
             self.control.channel.send(&Message::Resume(tag));
         }

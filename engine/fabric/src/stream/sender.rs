@@ -7,32 +7,42 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use braid_protocol::net::{GROUP_SIZE, GROUPS};
+use braid_protocol::stream::{Header, Stripes};
 use nccl_plugin_api::net::{Buffer, Loans, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 use socket2::SockRef;
 
-use super::{Control, HEADER, NOT_HOST_MEMORY, Stripes};
+use super::growth::Growth;
+use super::{Control, NOT_HOST_MEMORY};
 use crate::Shared;
 use crate::setup::{Channel, Ends, Message};
 
 /// A longer message gains nothing by waiting to share a write.
 const WORTH_HOLDING: usize = 32 << 10;
 const SLICES_PER_WRITE: usize = 64;
+/// Copying a lone message this short behind its header is cheaper than a gathering write.
+const WORTH_COPYING: usize = 240;
+/// Bytes that wait in the kernel only fall out of the cache. This does not limit those on the wire.
+const MOST_UNSENT: u32 = 256 << 10;
 /// The receiver's requests are heard at least once in so many bytes, which bounds what it must set aside.
 const LOOK_AFTER_BYTES: usize = 16 << 20;
+/// A sender that is never kept waiting reads the clock once in so many bytes.
+const CLOCK_AFTER_BYTES: usize = 256 << 10;
 
 pub struct Sender {
     /// First, so that its goodbye goes out before the sockets end.
     control: Control,
     sockets: Vec<Lane>,
     stripes: Stripes,
+    growth: Growth,
     /// Messages that some socket has yet to write. The first has the number `written`.
-    queue: VecDeque<([u8; HEADER], Buffer)>,
+    queue: VecDeque<(Header, [u8; Header::BYTES], Buffer)>,
     written: u64,
     /// Requests that the caller has yet to hear the end of.
     held: usize,
     held_tags: Vec<i32>,
     unlooked_bytes: usize,
+    clock_at_bytes: usize,
 }
 
 struct Lane {
@@ -43,17 +53,19 @@ struct Lane {
 }
 
 impl Sender {
-    pub(crate) fn new(ends: Ends, channel: Channel, sockets: Vec<TcpStream>, shared: &Shared) -> Self {
+    pub(crate) fn new(ends: Ends, channel: Channel, sockets: Vec<TcpStream>, shared: &Arc<Shared>) -> Self {
         let sockets: Vec<_> = sockets.into_iter().map(Arc::new).collect();
         Self {
             control: Control::new(ends, channel, &sockets, shared),
-            stripes: Stripes { sockets: sockets.len(), smallest: shared.settings.smallest_stripe as usize },
-            sockets: sockets.into_iter().map(|socket| Lane { socket, message: 0, done: 0 }).collect(),
+            stripes: Stripes::new(shared.settings.smallest_stripe),
+            growth: Growth::new(shared),
+            sockets: sockets.into_iter().map(|socket| Lane::new(socket, 0, shared)).collect(),
             queue: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
             written: 0,
             held: 0,
             held_tags: Vec::new(),
             unlooked_bytes: 0,
+            clock_at_bytes: CLOCK_AFTER_BYTES,
         }
     }
 
@@ -64,7 +76,7 @@ impl Sender {
     /// Starts a send, and gives the number to test.
     #[inline(never)]
     pub fn send(&mut self, buffer: Buffer, tag: i32, loans: &Loans) -> Result<Option<u64>> {
-        if self.unlooked_bytes >= LOOK_AFTER_BYTES || self.held_tags.contains(&tag) {
+        if self.has_sent_enough_to_look() || self.held_tags.contains(&tag) {
             self.look();
         }
         self.control.check()?;
@@ -75,7 +87,8 @@ impl Sender {
             return Err(self.control.ends.error(ErrorKind::Argument, NOT_HOST_MEMORY));
         };
         let number = self.written + self.queue.len() as u64;
-        self.queue.push_back(((u64::from(tag.cast_unsigned()) << 32 | u64::from(len)).to_le_bytes(), buffer));
+        let header = self.stripes.cut(len, tag, self.sockets.len());
+        self.queue.push_back((header, header.to_bytes(), buffer));
         self.unlooked_bytes += buffer.len() + 64;
         self.held += 1;
         // A caller with other sends in flight is about to test them, and small sends can share that write.
@@ -100,15 +113,37 @@ impl Sender {
         self.control.check().map(|()| Poll::Pending)
     }
 
+    #[inline]
+    fn has_sent_enough_to_look(&mut self) -> bool {
+        if self.unlooked_bytes < self.clock_at_bytes {
+            return false;
+        }
+        self.clock_at_bytes = self.unlooked_bytes + CLOCK_AFTER_BYTES;
+        self.unlooked_bytes >= LOOK_AFTER_BYTES || self.control.is_due()
+    }
+
     fn look(&mut self) {
-        self.unlooked_bytes = 0;
+        (self.unlooked_bytes, self.clock_at_bytes) = (0, CLOCK_AFTER_BYTES);
+        let mut door = None;
         self.control.look(|message| match message {
             Message::Hold(tag) if !self.held_tags.contains(&tag) => self.held_tags.push(tag),
             Message::Resume(tag) => self.held_tags.retain(|&held| held != tag),
+            Message::SocketDoor(answer) => door = Some(answer),
             _ => {}
         });
         if self.control.last_words.is_some() || self.control.channel.ending.is_some() {
-            self.control.lose_peer(None);
+            return self.control.lose_peer(None);
+        }
+        if let Some(door) = door {
+            self.growth.hear(door, &mut self.control);
+        }
+        if let Some(added) =
+            self.growth.poll(self.sockets.iter().map(|lane| &*lane.socket), &mut self.control)
+        {
+            let (message, shared) = (self.written + self.queue.len() as u64, self.growth.shared());
+            self.sockets.extend(
+                self.control.adopt(added).into_iter().map(|socket| Lane::new(socket, message, shared)),
+            );
         }
     }
 
@@ -119,9 +154,9 @@ impl Sender {
         }
         for (index, lane) in self.sockets.iter_mut().enumerate() {
             let first = usize::try_from(lane.message - self.written).unwrap_or(usize::MAX);
-            let shares = self.queue.range(first..).map(|(header, buffer)| {
+            let shares = self.queue.range(first..).map(|(header, encoded, buffer)| {
                 let bytes = loans.read(buffer).unwrap_or_default();
-                [&header[..if index == 0 { HEADER } else { 0 }], &bytes[self.stripes.of(bytes.len(), index)]]
+                [if index == 0 { &encoded[..] } else { &[] }, &bytes[header.stripe(index)]]
             });
             if let Err(error) = lane.write(shares) {
                 return self.control.lose_peer(Some(error));
@@ -134,29 +169,40 @@ impl Sender {
 }
 
 impl Lane {
+    fn new(socket: Arc<TcpStream>, message: u64, shared: &Shared) -> Self {
+        if shared.settings.send_buffer.is_none() {
+            // A kernel that refuses is only a little slower.
+            let _ = SockRef::from(&socket).set_tcp_notsent_lowat(MOST_UNSENT);
+        }
+        Self { socket, message, done: 0 }
+    }
+
     fn write<'a>(&mut self, shares: impl Iterator<Item = [&'a [u8]; 2]> + Clone) -> io::Result<()> {
-        let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
-        let mut count = 0;
-        for (place, bytes) in
-            slices.iter_mut().zip(shares.clone().flatten().filter(|bytes| !bytes.is_empty()))
-        {
-            *place = IoSlice::new(bytes);
-            count += 1;
-        }
-        let mut slices = &mut slices[..count];
-        IoSlice::advance_slices(&mut slices, self.done);
-        if !slices.is_empty() {
-            self.done +=
-                match SockRef::from(&self.socket).send_vectored_with_flags(slices, libc::MSG_NOSIGNAL) {
-                    Ok(count) => count,
-                    Err(error)
-                        if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
-                    {
-                        0
-                    }
-                    Err(error) => return Err(error),
-                };
-        }
+        let mut parts = shares.clone().flatten().filter(|bytes| !bytes.is_empty());
+        let socket = SockRef::from(&self.socket);
+        let sent = match [parts.next(), parts.next(), parts.next()] {
+            [None, ..] => Ok(0),
+            [Some(header), Some(body), None]
+                if header.len() == Header::BYTES && body.len() <= WORTH_COPYING =>
+            {
+                let mut joined = [0; Header::BYTES + WORTH_COPYING];
+                joined[..Header::BYTES].copy_from_slice(header);
+                joined[Header::BYTES..][..body.len()].copy_from_slice(body);
+                socket.send_with_flags(&joined[self.done..Header::BYTES + body.len()], libc::MSG_NOSIGNAL)
+            }
+            firsts => {
+                let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+                let parts = firsts.into_iter().flatten().chain(parts);
+                let count = slices.iter_mut().zip(parts).map(|(place, it)| *place = IoSlice::new(it)).count();
+                let mut slices = &mut slices[..count];
+                IoSlice::advance_slices(&mut slices, self.done);
+                socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
+            }
+        };
+        self.done += match sent {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
+            other => other?,
+        };
         for [header, stripe] in shares {
             let Some(rest) = self.done.checked_sub(header.len() + stripe.len()) else { break };
             (self.message, self.done) = (self.message + 1, rest);

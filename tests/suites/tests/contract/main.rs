@@ -2,6 +2,8 @@
 
 mod allocations;
 mod bench;
+mod footprint;
+mod growth;
 mod interfaces;
 mod life_cycle;
 mod sockets;

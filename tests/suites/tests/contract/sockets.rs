@@ -44,7 +44,17 @@ pub fn connected() -> Vec<Socket> {
 
 /// What has arrived on a socket so far.
 pub fn bytes_received(socket: &Socket) -> u64 {
-    // `tcpi_bytes_received` is word 16 of the kernel's `tcp_info`, beyond what glibc declares.
+    // `tcpi_bytes_received` is word 16.
+    info(socket)[16]
+}
+
+/// The bytes that have arrived, and are still in the socket.
+pub fn unread(socket: &Socket) -> usize {
+    socket.peek(&mut [std::mem::MaybeUninit::uninit(); 4096]).unwrap_or(0)
+}
+
+/// The kernel's `tcp_info`, beyond what glibc declares.
+fn info(socket: &Socket) -> [u64; 17] {
     let (mut info, mut len) = ([0_u64; 17], 17 * 8);
     // SAFETY: `len` is the size of `info`.
     let status = unsafe {
@@ -57,5 +67,5 @@ pub fn bytes_received(socket: &Socket) -> u64 {
         )
     };
     assert_eq!((status, len), (0, 17 * 8));
-    info[16]
+    info
 }

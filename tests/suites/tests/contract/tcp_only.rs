@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use braid_host::sys::net::PTR_HOST;
 use braid_host::{Buffer, Memory, PATIENCE, Version, log};
-use braid_suites::cases::{assert_names, braid, failure, load};
+use braid_suites::cases::{assert_names, braid, failure, load, stays_pending};
 use braid_suites::traffic::{self, Plan};
 
 use crate::interfaces::add_interface;
@@ -57,6 +57,30 @@ fn a_message_is_striped_over_the_sockets_asked_for_in_pieces_no_smaller_than_ask
             assert_eq!(log::warnings(), [""; 0]);
         });
     }
+}
+
+#[test]
+fn an_awaited_small_message_is_reported_before_the_read_that_acknowledges_it() {
+    tcp().run((), |(), _| {
+        let (mut send, mut recv) = braid().pair(0, 0).unwrap();
+        let (source, target) = (Buffer::host(8).unwrap(), Buffer::host(8).unwrap());
+        let (from, to) = (send.register(&source).unwrap(), recv.register(&target).unwrap());
+        let unread = || sockets::connected().iter().map(sockets::unread).sum::<usize>();
+        for seed in 0..3 {
+            let mut request = recv.post(&[(to.all(), 0)]).unwrap();
+            stays_pending(Duration::from_millis(1), || recv.test(&mut request));
+            assert_eq!(unread(), 0);
+            source.fill(0, 8, seed);
+            let sent = send.post(from.all(), 0).unwrap();
+            send.wait(sent).unwrap();
+            recv.wait(request).unwrap();
+            target.check(0, 8, seed).unwrap();
+            assert_eq!(unread(), 16 + 8, "a header and the message");
+        }
+        // Peeks end inside headers and inside messages.
+        traffic::exchange(&mut send, &mut recv, &Plan::new(&[0, 985, 8, 1000, 1, 1009, 240, 5000], 400))
+            .unwrap();
+    });
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use braid_host::traffic::{self, Plan};
 use braid_host::{Buffer, Comm, PATIENCE, RecvComm, Region, Request, SendComm};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::subject::Subject;
 
@@ -24,6 +25,14 @@ pub enum Work {
     Stream { size: usize },
 }
 
+/// What a sample took.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub time: Duration,
+    /// Of the whole process, so with a table's own threads.
+    pub cpu: Duration,
+}
+
 impl Work {
     pub fn size(self) -> usize {
         let (Self::RoundTrips { size } | Self::Stream { size }) = self;
@@ -36,7 +45,7 @@ impl Work {
         let mut count = 2 * IN_FLIGHT;
         loop {
             // The faster of two, so that one stall does not leave every sample too short.
-            let time = self.time(subject, count)?.min(self.time(subject, count)?);
+            let time = self.cost(subject, count)?.time.min(self.cost(subject, count)?.time);
             if time > length / 4 {
                 let scaled = count as u128 * length.as_nanos() / time.as_nanos();
                 return Ok(usize::try_from(scaled)?.max(2 * IN_FLIGHT));
@@ -45,8 +54,8 @@ impl Work {
         }
     }
 
-    /// How long `count` repeats take. The last message in each buffer is checked afterwards.
-    pub fn time(self, subject: &mut Subject, count: usize) -> Result<Duration> {
+    /// What `count` repeats take. The last message in each buffer is checked afterwards.
+    pub fn cost(self, subject: &mut Subject, count: usize) -> Result<Cost> {
         match self {
             Self::Stream { size } => time_stream(subject, size, count),
             Self::RoundTrips { size } => time_round_trips(subject, size, count),
@@ -54,29 +63,29 @@ impl Work {
     }
 }
 
-fn time_stream(subject: &mut Subject, size: usize, count: usize) -> Result<Duration> {
+fn time_stream(subject: &mut Subject, size: usize, count: usize) -> Result<Cost> {
     let (send, recv) = &mut subject.out;
     let len = size * IN_FLIGHT;
     let (source, target) = (patterned(len, 0)?, patterned(len, 1)?);
     let (from, to) = (send.register(&source)?, recv.register(&target)?);
-    let time = both(
+    let cost = both(
         |pace| stream(send, &from, size, count, pace, |comm, data| comm.isend(data, 0)),
         |pace| stream(recv, &to, size, count, pace, |comm, data| comm.irecv(&[(data, 0)])),
     )?;
     target.check(0, len, 0)?;
-    Ok(time)
+    Ok(cost)
 }
 
-fn time_round_trips(subject: &mut Subject, size: usize, count: usize) -> Result<Duration> {
+fn time_round_trips(subject: &mut Subject, size: usize, count: usize) -> Result<Cost> {
     let Subject { out, back, .. } = subject;
     let half = size.next_multiple_of(128);
     let buffers = [patterned(2 * half, 0)?, patterned(2 * half, 1)?];
     let mut near = Player::new(&mut out.0, &mut back.1, &buffers[0], size)?;
     let mut far = Player::new(&mut back.0, &mut out.1, &buffers[1], size)?;
-    let time = both(|pace| near.play(true, count, pace), |pace| far.play(false, count, pace))?;
+    let cost = both(|pace| near.play(true, count, pace), |pace| far.play(false, count, pace))?;
     buffers[0].check(half, size, 1)?;
     buffers[1].check(half, size, 0)?;
-    Ok(time)
+    Ok(cost)
 }
 
 /// Writing the pattern also faults the pages in before the clock starts.
@@ -90,17 +99,24 @@ fn patterned(len: usize, seed: u64) -> Result<Buffer> {
 fn both(
     near: impl FnOnce(&Pace) -> Result<()> + Send,
     far: impl FnOnce(&Pace) -> Result<()> + Send,
-) -> Result<Duration> {
+) -> Result<Cost> {
     let pace = Pace { start: Barrier::new(2), failed: AtomicBool::new(false) };
+    let cpu_before = cpu_time();
     let (near, far) = thread::scope(|scope| {
         let far = scope.spawn(|| pace.run(far));
         (pace.run(near), far.join().expect("the far end does not panic"))
     });
     match (near, far) {
-        (Ok(near), Ok(far)) => Ok(near.1.max(far.1) - near.0.min(far.0)),
+        (Ok(near), Ok(far)) => {
+            Ok(Cost { time: near.1.max(far.1) - near.0.min(far.0), cpu: cpu_time() - cpu_before })
+        }
         (Err(near), Err(far)) => Err(if near.is::<OtherEndFailed>() { far } else { near }),
         (Err(error), _) | (_, Err(error)) => Err(error),
     }
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 #[derive(Debug)]

@@ -20,7 +20,8 @@ use subject::{Subject, Table};
 ///
 /// Each table connects to itself, with a thread at each end. The tables take turns in every round, so that
 /// noise falls on all alike. Data is checked before and after each timed part. Figures are medians over
-/// the rounds, with their quartiles; a ratio above 1 means faster than the peer.
+/// the rounds, with their quartiles; a ratio above 1 means faster than the peer. CPU is the whole
+/// process's for one message or round trip. It includes waiting, since both ends poll as NCCL does.
 ///
 /// The tables read NCCL's and their own variables as they would in a job. No GPU is needed.
 #[derive(clap::Args)]
@@ -147,13 +148,15 @@ fn measure_row(row: Row, subjects: &mut [Subject], options: &Options) -> Result<
         .map(|subject| row.work().calibrate(subject, length).with_context(|| failed(subject)))
         .collect::<Result<Vec<_>>>()?;
     let mut seconds = vec![Vec::new(); subjects.len()];
+    let mut cpu = seconds.clone();
     for round in 0..usize::from(options.rounds) {
         // The order rotates, so that no table always runs on the caches that another left.
         for index in (0..subjects.len()).map(|turn| (round + turn) % counts.len()) {
             let subject = &mut subjects[index];
-            let time = row.work().time(subject, counts[index]).with_context(|| failed(subject))?;
-            seconds[index].push(time.as_secs_f64() / counts[index] as f64);
+            let cost = row.work().cost(subject, counts[index]).with_context(|| failed(subject))?;
+            seconds[index].push(cost.time.as_secs_f64() / counts[index] as f64);
+            cpu[index].push(cost.cpu.as_secs_f64() / counts[index] as f64);
         }
     }
-    Ok(RowReport::new(row, subjects.iter().map(|subject| subject.about.table.clone()), &seconds))
+    Ok(RowReport::new(row, subjects.iter().map(|subject| subject.about.table.clone()), &seconds, &cpu))
 }

@@ -31,6 +31,9 @@ struct Figures {
     spread: Spread,
     /// The peer's time over this table's, taken round by round. The peer has none.
     ratio: Option<Spread>,
+    /// Microseconds of CPU for a message or round trip, and that over the peer's.
+    cpu_us: Spread,
+    cpu_ratio: Option<Spread>,
     samples: Vec<f64>,
 }
 
@@ -55,14 +58,22 @@ impl Spread {
 }
 
 impl RowReport {
-    /// `seconds` has, for each table, what one message or round trip took in each round.
-    pub(super) fn new(row: Row, tables: impl Iterator<Item = String>, seconds: &[Vec<f64>]) -> Self {
+    /// `seconds` and `cpu` have, for each table, what one message or round trip took in each round.
+    pub(super) fn new(
+        row: Row,
+        tables: impl Iterator<Item = String>,
+        seconds: &[Vec<f64>],
+        cpu: &[Vec<f64>],
+    ) -> Self {
         let peer = seconds.len() - 1;
         let results = tables.zip(seconds).enumerate().map(|(index, (table, own))| {
             let samples: Vec<_> = own.iter().map(|&seconds| row.figure(seconds)).collect();
             let ratios = seconds[peer].iter().zip(own).map(|(peer, own)| peer / own);
             let ratio = (index != peer).then(|| Spread::of(ratios));
-            Figures { table, spread: Spread::of(samples.iter().copied()), ratio, samples }
+            let cpu_us = Spread::of(cpu[index].iter().map(|seconds| seconds * 1e6));
+            let cpu_ratios = cpu[index].iter().zip(&cpu[peer]).map(|(own, peer)| own / peer);
+            let cpu_ratio = (index != peer).then(|| Spread::of(cpu_ratios));
+            Figures { table, spread: Spread::of(samples.iter().copied()), ratio, cpu_us, cpu_ratio, samples }
         });
         Self {
             row: row.name(),
@@ -83,16 +94,21 @@ impl fmt::Display for Report {
                 library.display()
             )?;
         }
-        write!(out, "\n{:14}  {:width$}  {:>16}  {:>20}", "row", "table", "median", "quartiles")?;
+        write!(
+            out,
+            "\n{:14}  {:width$}  {:>16}  {:>20}  {:>9}",
+            "row", "table", "median", "quartiles", "CPU us"
+        )?;
         match self.tables.as_slice() {
-            [_, .., peer] => writeln!(out, "  speed over {}", peer.table)?,
+            [_, .., peer] => writeln!(out, "  speed, and CPU, over {}", peer.table)?,
             _ => writeln!(out)?,
         }
         for RowReport { row, unit, results, .. } in &self.rows {
-            for Figures { table, spread, ratio, .. } in results {
+            for Figures { table, spread, ratio, cpu_us, cpu_ratio, .. } in results {
                 let range = format!("{:.2} to {:.2}", spread.lower_quartile, spread.upper_quartile);
                 write!(out, "{row:14}  {table:width$}  {:9.2} {unit:6}  {range:>20}", spread.median)?;
-                if let Some(Spread { median, lower_quartile, upper_quartile }) = ratio {
+                write!(out, "  {:9.2}", cpu_us.median)?;
+                for Spread { median, lower_quartile, upper_quartile } in ratio.iter().chain(cpu_ratio) {
                     write!(out, "  {median:.2} ({lower_quartile:.2} to {upper_quartile:.2})")?;
                 }
                 writeln!(out)?;
@@ -119,7 +135,8 @@ mod tests {
     fn the_faster_table_has_a_ratio_above_one_in_every_unit() {
         for (row, figure) in [(Row::Latency, 125_000.0), (Row::Rate, 0.004), (Row::Bandwidth4M, 16.777_216)] {
             let tables = ["fast", "peer"].map(String::from).into_iter();
-            let report = RowReport::new(row, tables, &[vec![0.25], vec![0.5]]);
+            let report = RowReport::new(row, tables, &[vec![0.25], vec![0.5]], &[vec![1.0], vec![4.0]]);
+            assert_eq!(report.results[0].cpu_ratio.as_ref().unwrap().median, 0.25);
             assert!((report.results[0].spread.median - figure).abs() < 1e-9);
             assert_eq!(report.results[0].ratio.as_ref().unwrap().median, 2.0);
             assert!(report.results[1].ratio.is_none());

@@ -25,6 +25,7 @@ fn it_measures_braid_beside_nccls_socket_on_every_row() {
     for results in rows.iter().map(|row| &row["results"]) {
         assert_eq!(results[0]["samples"].as_array().unwrap().len(), 3);
         assert!(results[0]["ratio"]["median"].as_f64().unwrap() > 0.0);
+        assert!(results[0]["cpu_ratio"]["median"].as_f64().unwrap() > 0.0);
         assert!(results[1]["median"].as_f64().unwrap() > 0.0 && results[1]["ratio"].is_null());
     }
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: Braid beside NCCL's own transports, in the same run.
 
+mod all_reduce;
 mod analysis;
 mod callgrind;
 mod gin;
@@ -7,9 +8,11 @@ mod instructions;
 mod paths;
 mod profiler;
 mod rma;
+mod setup;
+mod spread;
+mod tcp;
 
 use anyhow::{Result, ensure};
-use braid_rig::{build, process, wheel};
 
 type Measure = fn(rows: &[&str]) -> Result<()>;
 
@@ -24,12 +27,26 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 7] = [
+const GROUPS: [Group; 9] = [
     Group {
         name: "tcp",
-        rows: &["latency", "rate", "bandwidth-512k", "bandwidth-4m"],
+        rows: &tcp::ROWS,
         about: "Loopback TCP, beside NCCL's Socket",
-        run: tcp,
+        run: tcp::run,
+        inside: None,
+    },
+    Group {
+        name: "setup",
+        rows: &setup::ROWS,
+        about: "Set-up and registration on the fake verbs library, beside NCCL's IB",
+        run: setup::run,
+        inside: None,
+    },
+    Group {
+        name: "allreduce",
+        rows: &all_reduce::ROWS,
+        about: "Stock NCCL's all-reduce on two ranks, beside its own transports. The CPU plays the kernels",
+        run: all_reduce::run,
         inside: None,
     },
     Group {
@@ -125,14 +142,6 @@ fn choose(names: &[String]) -> Result<Vec<(&'static Group, Vec<&'static str>)>> 
 fn inside_arguments(group: &str, rows: &[&str]) -> Vec<String> {
     let rows = rows.iter().map(|row| format!("{group}/{row}"));
     ["bench", "--inside"].into_iter().map(String::from).chain(rows).collect()
-}
-
-fn tcp(rows: &[&str]) -> Result<()> {
-    let mut braid = process::command(build::staged_command()?);
-    build::staged_net_plugin()?;
-    braid.env("BRAID_TRANSPORT", "tcp").env("LD_LIBRARY_PATH", build::plugin_folder());
-    braid.args(["bench", "braid", "nccl:socket", "--row", &rows.join(",")]);
-    process::run(braid.arg("--nccl").arg(wheel::libnccl(wheel::NCCL_VERSION)?))
 }
 
 #[cfg(test)]

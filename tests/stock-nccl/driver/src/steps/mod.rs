@@ -28,6 +28,7 @@ const STEPS: &[(&str, Step)] = &[
     ("allreduce", |rank| net::over_all_sizes(rank, net::all_reduce, false)),
     ("allreduce-reg", |rank| net::over_all_sizes(rank, net::all_reduce, true)),
     ("loop-allreduce", net::loop_all_reduce),
+    ("time-allreduce", net::time_all_reduce),
     ("stall-recv", net::stall_receive),
     ("window", rma::open_windows),
     ("put", rma::put),

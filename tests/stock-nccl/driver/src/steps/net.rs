@@ -1,6 +1,6 @@
 //! Steps whose data goes through the net plugin.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -49,22 +49,46 @@ pub fn exchange(rank: &mut Rank, [input, output]: &mut [Buffer; 2], bytes: usize
     data::check(output, bytes, |index| data::word(previous, round, index))
 }
 
-pub fn all_reduce(rank: &mut Rank, [input, output]: &mut [Buffer; 2], bytes: usize) -> Result<()> {
+pub fn all_reduce(rank: &mut Rank, buffers: &mut [Buffer; 2], bytes: usize) -> Result<()> {
+    repeat_all_reduce(rank, buffers, bytes, 1).map(drop)
+}
+
+/// Gives the time for all but the first, which waits for the other ranks. The last one is checked.
+fn repeat_all_reduce(
+    rank: &mut Rank,
+    [input, output]: &mut [Buffer; 2],
+    bytes: usize,
+    repeats: u32,
+) -> Result<Duration> {
     let (round, bytes) = (rank.next_round(), bytes.next_multiple_of(4));
     data::fill(input, bytes, |index| data::addend(rank.index + 1, round, index))?;
     data::blank(output, bytes)?;
-    library::ncclAllReduce(
-        input.address,
-        output.address,
-        bytes / 4,
-        FLOAT32,
-        SUM,
-        rank.comm()?,
-        rank.stream,
-    )?;
-    rank.synchronize()?;
+    let (from, to) = (input.address, output.address);
+    let run = |count: u32| {
+        let start = Instant::now();
+        for _ in 0..count {
+            library::ncclAllReduce(from, to, bytes / 4, FLOAT32, SUM, rank.comm()?, rank.stream)?;
+        }
+        rank.synchronize().map(|()| start.elapsed())
+    };
+    let mut time = run(1)?;
+    if repeats > 1 {
+        time = run(repeats - 1)?;
+    }
     let all_weights = rank.ranks * (rank.ranks + 1) / 2;
-    data::check(output, bytes, |index| data::addend(all_weights, round, index))
+    data::check(output, bytes, |index| data::addend(all_weights, round, index)).map(|()| time)
+}
+
+/// Prints the mean time of all-reduces that are queued back to back, for three sizes. `SIM_ITERS` lengthens it.
+pub fn time_all_reduce(rank: &mut Rank) -> Result<()> {
+    for (bytes, count) in [(1 << 10, 200), (256 << 10, 40), (16 << 20, 3)] {
+        let count = count * setting("SIM_ITERS")?.unwrap_or(1_u32);
+        let mut buffers = [Buffer::plain(bytes + GUARD_BYTES)?, Buffer::plain(bytes + GUARD_BYTES)?];
+        let time = repeat_all_reduce(rank, &mut buffers, bytes, count + 1)? / count;
+        println!("all-reduce of {bytes}: us={:.1}", time.as_secs_f64() * 1e6);
+        buffers.into_iter().try_for_each(Buffer::free)?;
+    }
+    Ok(())
 }
 
 /// `SIM_ITERS` all-reduces of `SIM_COUNT` floats. A rank with `SIM_LATE_MS` enters each one late, and a

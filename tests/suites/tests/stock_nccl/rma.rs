@@ -1,5 +1,7 @@
 //! NCCL's host API and zero-SM collectives on Braid's RMA plugin, with device memory that the CPU cannot touch.
 
+use std::time::Duration;
+
 use braid_fake_verbs::{Device, Fabric, Host};
 use braid_rig::lab::{Guest, network};
 use braid_rig::nccl::{Job, Outcome, RMA_STEPS};
@@ -123,13 +125,15 @@ fn disabling_rma_is_harmless() {
 #[test]
 fn soft_roce_carries_every_step_and_puts_stay_exact_while_the_rail_in_use_loses_packets() {
     RELEASES.into_iter().for_each(|release| drop(drill::guest_job().version(release).command().unwrap()));
-    Process::new().run_in(&Guest::new(), (), |(), _| {
+    let guest = Guest::new().timeout(Duration::from_secs(1800));
+    Process::new().run_in(&guest, (), |(), _| {
         let mut rails = network::rails(2).unwrap();
         for release in RELEASES {
             let before = rails[0].wire.carried().unwrap();
             let outcome =
                 drill::guest_job().version(release).steps(RMA_STEPS).over(&rails[..1]).run().unwrap();
             assert_carried_by(outcome.assert_none_logged(KERNEL), RDMA);
+            outcome.lines_with(" ok in ").for_each(|line| println!("{release} {line}"));
             assert!(rails[0].wire.carried().unwrap() - before >= STEPS_BYTES + PUT_BYTES);
         }
         let outcome = drill::run(&mut rails).unwrap();

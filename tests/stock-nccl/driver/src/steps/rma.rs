@@ -132,10 +132,12 @@ pub fn put(rank: &mut Rank) -> Result<()> {
     require_exact_count(rank)
 }
 
-/// Each put has its own place, so a lost one shows. Half go singly, and half in groups that overfill NCCL's queue.
+/// Each put has its own place, so a lost one shows. A few go singly, then one group overfills NCCL's queue, and the rest
+/// go in groups that fit it. The first two kinds are slow, since NCCL waits for each put before it starts the next.
 pub fn put_storm(rank: &mut Rank) -> Result<()> {
     const BYTES: usize = 32;
-    const GROUP: usize = 500;
+    const OVERFULL: usize = 500;
+    const GROUP: usize = 250;
     let (puts, previous): (usize, _) = (setting("SIM_PUTS")?.unwrap_or(20_000), rank.previous());
     ensure!(puts * BYTES <= LARGEST, "SIM_PUTS is at most {}", LARGEST / BYTES);
     let transfer = |rank: &Rank, source: &Window, destination: &Window| {
@@ -143,12 +145,15 @@ pub fn put_storm(rank: &mut Rank) -> Result<()> {
             let offset = number * BYTES;
             put_to_next(rank, source.buffer.address.plus(offset), BYTES, destination.handle, offset)
         };
-        (0..puts / 2).try_for_each(put)?;
-        for first in (puts / 2..puts).step_by(GROUP) {
-            // While its queue stays full, NCCL hands over only one put at a time.
+        let mut numbers = 0..puts;
+        numbers.by_ref().take(puts / 40).try_for_each(put)?;
+        for size in [OVERFULL].into_iter().chain(std::iter::repeat(GROUP)) {
+            if numbers.is_empty() {
+                break;
+            }
             rank.synchronize()?;
             library::ncclGroupStart()?;
-            (first..puts.min(first + GROUP)).try_for_each(put)?;
+            numbers.by_ref().take(size).try_for_each(put)?;
             library::ncclGroupEnd()?;
         }
         await_signals(rank, puts)

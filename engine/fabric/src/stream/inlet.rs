@@ -2,7 +2,7 @@
 //!
 //! On a socket that carries nothing back, Linux sends an acknowledgement inside the read that empties it, which
 //! costs as much as sending the message did. So a receiver that was kept waiting only peeks. The bytes leave the
-//! socket with its next read, by when the caller has acted on them.
+//! socket later, when the caller has acted on them, and a few messages share one acknowledgement.
 
 use std::io::{self, IoSliceMut, Read};
 use std::net::TcpStream;
@@ -10,27 +10,48 @@ use std::sync::Arc;
 
 /// More than a segment is acknowledged as it arrives, and would be copied twice for nothing.
 pub(super) const LONGEST_PEEK: usize = 1 << 10;
+/// BBR's smallest window, in packets.
+const PEEKS_PER_READ: u32 = 4;
+/// A sender with a smaller window is waiting for us, and a peek does not show the socket's end.
+const MOST_IDLE_PEEKS: u32 = 64;
 
 pub(super) struct Inlet {
     socket: Arc<TcpStream>,
+    scratch: [u8; LONGEST_PEEK],
     /// Bytes that were handed on, and are still in the socket.
     peeked: usize,
-    was_empty: bool,
+    /// The peeks that brought them, and those in vain since the last.
+    peeks: u32,
+    idle_peeks: u32,
+    should_peek: bool,
 }
 
 impl Inlet {
     pub fn new(socket: Arc<TcpStream>) -> Self {
-        Self { socket, peeked: 0, was_empty: true }
+        Self { socket, scratch: [0; LONGEST_PEEK], peeked: 0, peeks: 0, idle_peeks: 0, should_peek: true }
+    }
+
+    /// Makes the next call take what was peeked out of the socket.
+    pub fn stop_peeking(&mut self) {
+        self.should_peek = false;
     }
 
     /// Reads the start of a message that is likely to be small.
     pub fn read_small(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        if !self.was_empty || self.peeked > 0 {
+        if !self.should_peek {
             return self.read(bytes, &mut []);
         }
-        let len = bytes.len().min(LONGEST_PEEK);
-        self.peeked = self.socket.peek(&mut bytes[..len])?;
-        Ok(self.peeked)
+        let seen = self.socket.peek(&mut self.scratch[..LONGEST_PEEK.min(self.peeked + bytes.len())])?;
+        let new = self.scratch.get(self.peeked..seen).unwrap_or_default();
+        if new.is_empty() && self.peeked > 0 {
+            self.idle_peeks += 1;
+            self.should_peek = self.idle_peeks < MOST_IDLE_PEEKS;
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        bytes[..new.len()].copy_from_slice(new);
+        (self.peeked, self.peeks, self.idle_peeks) = (seen, self.peeks + 1, 0);
+        self.should_peek = self.peeks < PEEKS_PER_READ && seen <= LONGEST_PEEK / 2;
+        Ok(new.len())
     }
 
     /// Fills `bytes`, and then `more`.
@@ -40,12 +61,12 @@ impl Inlet {
             0 => self.socket.as_ref().read_vectored(&mut [bytes, more].map(IoSliceMut::new)),
             _ => self.read_past_peeked(bytes, more),
         };
-        self.was_empty = result.is_err();
+        (self.should_peek, self.peeks) = (result.is_err() && self.peeked == 0, 0);
         result
     }
 
     fn read_past_peeked(&mut self, bytes: &mut [u8], more: &mut [u8]) -> io::Result<usize> {
-        let seen = &mut [0; LONGEST_PEEK][..self.peeked];
+        let seen = &mut self.scratch[..self.peeked];
         let count = self.socket.as_ref().read_vectored(&mut [seen, bytes, more].map(IoSliceMut::new))?;
         let old = count.min(self.peeked);
         self.peeked -= old;

@@ -153,6 +153,7 @@ impl Receiver {
     }
 
     fn look(&mut self) {
+        self.first.stop_peeking();
         let mut wanted = None;
         self.control.look(|message| {
             if let Message::MoreSockets(count) = message {

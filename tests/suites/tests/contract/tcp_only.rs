@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use braid_host::sys::net::PTR_HOST;
-use braid_host::{Buffer, Memory, PATIENCE, Version, log};
-use braid_suites::cases::{assert_names, braid, failure, load, stays_pending};
+use braid_host::{Buffer, Memory, PATIENCE, Version, log, wait};
+use braid_suites::cases::{assert_names, braid, failure, load};
 use braid_suites::traffic::{self, Plan};
 
 use crate::interfaces::add_interface;
@@ -68,16 +68,28 @@ fn an_awaited_small_message_is_reported_before_the_read_that_acknowledges_it() {
         let unread = || sockets::connected().iter().map(sockets::unread).sum::<usize>();
         for seed in 0..3 {
             let mut request = recv.post(&[(to.all(), 0)]).unwrap();
-            stays_pending(Duration::from_millis(1), || recv.test(&mut request));
-            assert_eq!(unread(), 0);
+            (0..100).for_each(|_| assert!(recv.test(&mut request).unwrap().is_none()));
+            assert_eq!(unread(), 0, "a receiver that waits acknowledges");
             source.fill(0, 8, seed);
             let sent = send.post(from.all(), 0).unwrap();
             send.wait(sent).unwrap();
+            wait("its arrival", || Ok((unread() > 0).then_some(()))).unwrap();
             recv.wait(request).unwrap();
             target.check(0, 8, seed).unwrap();
             assert_eq!(unread(), 16 + 8, "a header and the message");
         }
-        // Peeks end inside headers and inside messages.
+        // One at a time, so that peeks pile up, and end inside headers and inside messages.
+        let (source, target) = (Buffer::host(2048).unwrap(), Buffer::host(2048).unwrap());
+        let (from, to) = (send.register(&source).unwrap(), recv.register(&target).unwrap());
+        for (seed, size) in (0..).zip((480..1030).flat_map(|size| [8, 0, size])) {
+            let mut request = recv.post(&[(to.all(), 0)]).unwrap();
+            assert!(recv.test(&mut request).unwrap().is_none());
+            source.fill(0, size, seed);
+            let sent = send.post(from.slice(0, size), 0).unwrap();
+            send.wait(sent).unwrap();
+            assert_eq!(usize::try_from(recv.wait(request).unwrap()[0]), Ok(size));
+            target.check(0, size, seed).unwrap();
+        }
         traffic::exchange(&mut send, &mut recv, &Plan::new(&[0, 985, 8, 1000, 1, 1009, 240, 5000], 400))
             .unwrap();
     });

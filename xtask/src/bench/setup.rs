@@ -50,19 +50,23 @@ fn registration() {
 fn time_registration(table: Table, live: usize) -> [f64; 2] {
     table.ask(live, |(table, live), parent| {
         const PAGE: usize = 4096;
-        const CALLS: usize = 2000;
+
         let (send, _recv) = table.init().pair(0, 1).unwrap();
         let buffer = Buffer::host(2 * live * PAGE).unwrap();
         let register = |page: usize| {
             send.registrar().register_as(&buffer, page * PAGE..(page + 1) * PAGE, Memory::Host).unwrap()
         };
         let _regions: Vec<_> = (0..live).map(|index| register(2 * index)).collect();
+        let mut state = 1_usize;
         // A new page comes second, since freeing one leaves IB's cache out of order, and it then misses.
-        parent.send(&[0, 1].map(|is_new| {
+        parent.send(&[(0, 20_000), (1, 2000)].map(|(is_new, calls)| {
             let start = Instant::now();
-            // A prime stride visits the regions in no order that a cache could use.
-            (0..CALLS).for_each(|call| register(call * 7919 % live * 2 + is_new).deregister().unwrap());
-            start.elapsed().as_secs_f64() * 1e9 / CALLS as f64
+            for _ in 0..calls {
+                // A random order, which a branch predictor cannot learn even for a few regions.
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                register((state >> 33) % live * 2 + is_new).deregister().unwrap();
+            }
+            start.elapsed().as_secs_f64() * 1e9 / f64::from(calls)
         }));
     })
 }

@@ -94,7 +94,9 @@ impl Link {
             watch.stalls.saturating_sub((lived / STALL_FORGOTTEN_AFTER).try_into().unwrap_or(u32::MAX));
         history.hold = (FIRST_HOLD << history.flaps.min(16)).min(LONGEST_HOLD);
         history.flaps += 1;
-        watch.stalls = (watch.stalls + 2 * u32::from(cause == Cause::Stalled)).min(8);
+        if cause == Cause::Stalled {
+            watch.note_stall();
+        }
     }
 
     pub(super) fn probe_limit(&self, strand: &Strand) -> Nanos {

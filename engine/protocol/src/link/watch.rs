@@ -77,6 +77,14 @@ impl Watch {
         alive
     }
 
+    /// A wire may be so slow that no wait ever ends in time, so one that outlasts the most patience counts too.
+    pub fn note_stall(&mut self) {
+        self.stalls = (self.stalls + 2).min(8);
+        if self.silence >= MOST_PATIENCE {
+            self.longest_wait = self.longest_wait.max(self.silence.min(2 * MOST_PATIENCE));
+        }
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.waiting
     }

@@ -46,3 +46,11 @@ fn a_small_message_is_not_split() {
     assert_eq!(pieces.iter().sum::<u64>(), 500);
     assert!(pieces.iter().all(|&count| count > 50), "{pieces:?}");
 }
+
+#[test]
+fn a_rail_that_takes_over_100_ms_for_a_piece_is_not_taken_for_lost_again_and_again() {
+    let mut run = endless([16, 2].map(|mbps| Rail::bond(1, mbps, 5 * MICROSECOND)), 512 << 10);
+    run.rate(30 * SECOND);
+    let slow = run.links[0].sending.end.link.counters(1);
+    assert!(slow.losses <= 2 && slow.bytes > 4 << 20, "{slow:?}");
+}

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags};
@@ -22,9 +23,15 @@ pub fn is_readable(address: usize) -> std::io::Result<bool> {
 }
 
 /// Whole zeroed pages. Fork protection hides registered pages from a child, so they must hold nothing else.
-pub(crate) struct Pages(NonNull<[AtomicU64]>);
+pub(crate) struct Pages {
+    words: NonNull<[AtomicU64]>,
+    mapping: Arc<Mapping>,
+}
 
-// SAFETY: it owns its pages, and shows them only as atomics.
+/// An address and a length, unmapped on drop.
+struct Mapping(usize, usize);
+
+// SAFETY: it keeps its pages mapped, and shows them only as atomics.
 unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
@@ -37,20 +44,49 @@ impl Pages {
         let start = unsafe { rustix::mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE) }
             .map_err(|errno| CallError::new("mmap", errno.raw_os_error()))?;
         let start = NonNull::new(start.cast()).ok_or_else(|| CallError::new("mmap", libc::ENOMEM))?;
-        Ok(Self(NonNull::slice_from_raw_parts(start, len / 8)))
+        let mapping = Arc::new(Mapping(start.expose_provenance().get(), len));
+        Ok(Self { words: NonNull::slice_from_raw_parts(start, len / 8), mapping })
     }
 
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is ours, aligned and initialised.
-        unsafe { self.0.as_ref() }
+        unsafe { self.words.as_ref() }
+    }
+
+    pub fn watch(&self, index: usize) -> Watched {
+        Watched { word: NonNull::from(&self.words()[index]), _mapping: Some(self.mapping.clone()) }
     }
 }
 
-impl Drop for Pages {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and this is its last use.
-        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), self.0.len() * 8) };
+        let _ = unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(self.0), self.1) };
+    }
+}
+
+/// A word that a NIC may write. It keeps its page mapped.
+pub struct Watched {
+    word: NonNull<AtomicU64>,
+    _mapping: Option<Arc<Mapping>>,
+}
+
+// SAFETY: it only reads an atomic.
+unsafe impl Send for Watched {}
+
+impl Default for Watched {
+    fn default() -> Self {
+        static ZERO: AtomicU64 = AtomicU64::new(0);
+        Self { word: NonNull::from(&ZERO), _mapping: None }
+    }
+}
+
+impl Watched {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        // SAFETY: the word lies in the mapping, or is static.
+        unsafe { self.word.as_ref() }.load(Ordering::Relaxed)
     }
 }
 

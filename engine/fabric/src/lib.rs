@@ -9,6 +9,7 @@ mod ferry;
 mod host;
 mod interfaces;
 mod keeper;
+mod latch;
 pub mod link;
 mod names;
 mod rdma;

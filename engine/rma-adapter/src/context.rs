@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use braid_fabric::rma::{Lane, Pass, Team};
+use braid_fabric::rma::{Lane, Pass, Put, Team};
 use nccl_plugin_api::rma::{REQUEST_BITS, Request};
 use nccl_plugin_api::{Error, ErrorKind, Result};
 
@@ -16,11 +16,18 @@ const TICKET_MASK: u64 = (1 << (REQUEST_BITS - PEER_BITS)) - 1;
 pub struct Context {
     lane: Lane,
     pub(crate) rank: usize,
-    /// Each peer's latest ticket, which supplies the bits that a request lacks.
-    newest: Box<[AtomicU64]>,
+    peers: Box<[Peer]>,
     spin: SpinWatch,
     /// NCCL's GIN proxy ignores what `rmaProgress` returns, so `test` must fail as well.
     failed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// Its latest ticket, which supplies the bits that a request lacks.
+    newest: AtomicU64,
+    /// So many are known to be done.
+    done: AtomicU64,
 }
 
 #[inline(always)]
@@ -35,8 +42,8 @@ impl Context {
             let message = format_args!("RMA serves at most {} ranks, not {size}", 1 << PEER_BITS);
             return Err(Error::new(ErrorKind::Usage, message));
         }
-        let newest = (0..size).map(|_| AtomicU64::new(0)).collect();
-        Ok(Self { lane, rank, newest, spin: SpinWatch::default(), failed: AtomicBool::new(false) })
+        let peers = (0..size).map(|_| Peer::default()).collect();
+        Ok(Self { lane, rank, peers, spin: SpinWatch::default(), failed: AtomicBool::new(false) })
     }
 
     /// Queues an operation, which checks `peer`.
@@ -46,24 +53,41 @@ impl Context {
         peer: usize,
         queue: impl FnOnce(&mut Pass<'_>) -> Result<u64>,
     ) -> Result<Request> {
-        let mut pass = self.lane.lock();
-        let ticket = queue(&mut pass)?;
-        self.newest[peer].store(ticket, Relaxed);
-        Ok((ticket & TICKET_MASK) << PEER_BITS | peer as u64)
+        let ticket = queue(&mut self.lane.lock())?;
+        Ok(self.request(peer, ticket))
+    }
+
+    #[inline(never)]
+    pub(crate) fn put(&self, peer: usize, put: Put) -> Result<Request> {
+        self.start(peer, |pass| pass.put(peer, put))
+    }
+
+    #[inline(always)]
+    pub(crate) fn quick_put(&self, peer: usize, put: Put) -> Option<Request> {
+        let ticket = self.lane.try_lock()?.quick_put(peer, put)?;
+        Some(self.request(peer, ticket))
+    }
+
+    #[inline(always)]
+    fn request(&self, peer: usize, ticket: u64) -> Request {
+        self.peers[peer].newest.store(ticket, Relaxed);
+        (ticket & TICKET_MASK) << PEER_BITS | peer as u64
     }
 
     #[inline(always)]
     pub(crate) fn is_done(&self, request: Request) -> Result<bool> {
         let peer = (request % (1 << PEER_BITS)) as usize;
+        let ticket = ticket_of(request, self.peers[peer].newest.load(Relaxed));
+        if ticket < self.peers[peer].done.load(Relaxed) { Ok(true) } else { self.look(request, peer, ticket) }
+    }
+
+    #[inline(never)]
+    fn look(&self, request: Request, peer: usize, ticket: u64) -> Result<bool> {
         let mut pass = self.lane.lock();
-        let ticket = ticket_of(request, self.newest[peer].load(Relaxed));
-        if pass.is_done(peer, ticket) {
-            return Ok(true);
+        if !pass.is_done(peer, ticket) && (self.spin.is_repeat(request) || self.failed.load(Relaxed)) {
+            self.advance(&mut pass)?;
         }
-        if !self.spin.is_repeat(request) && !self.failed.load(Relaxed) {
-            return Ok(false);
-        }
-        self.advance(&mut pass)?;
+        self.peers[peer].done.store(pass.done(peer), Relaxed);
         Ok(pass.is_done(peer, ticket))
     }
 

@@ -111,7 +111,7 @@ impl<G: Greeting> Rma for Braid<G> {
     fn put(context: &Context, route: Route, bytes: Transfer, signal: Option<Signal>) -> Result<Request> {
         let signal = signal.map(|Signal { at, add, strong }| engine::Signal { at: place(at), add, strong });
         let put = engine::Put { from: place(bytes.from), to: place(bytes.to), len: bytes.len, signal };
-        context.start(route.peer, |pass| pass.put(route.peer, put))
+        context.quick_put(route.peer, put).map_or_else(|| context.put(route.peer, put), Ok)
     }
 
     #[inline(always)]

@@ -15,18 +15,22 @@ use std::ptr::NonNull;
 pub use device::{AsyncEvent, Context, DeviceLimits, LinkLayer, Listed, PortState, Verbs};
 pub use queue_pair::{Capacity, Ece, GlobalRoute, QueuePair, Route, Timing};
 pub use region::{Backing, Block, Domain, Region};
-pub use work::{Completion, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status};
+pub use work::{
+    Completion, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status, Transfers,
+};
 
 use crate::{CallError, Result};
 
 /// Some calls return `errno`, and others -1.
 #[inline(always)]
 fn check(call: &'static str, result: i32) -> Result<()> {
-    match result {
-        0 => Ok(()),
-        -1 => Err(CallError::last(call)),
-        errno => Err(CallError::new(call, errno.abs())),
-    }
+    if result == 0 { Ok(()) } else { Err(refusal(call, result)) }
+}
+
+#[cold]
+#[inline(never)]
+fn refusal(call: &'static str, result: i32) -> CallError {
+    if result == -1 { CallError::last(call) } else { CallError::new(call, result.abs()) }
 }
 
 fn made<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {

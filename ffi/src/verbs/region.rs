@@ -9,7 +9,7 @@ use super::calls::VerbsCalls;
 use super::{Context, Local, made, present};
 use crate::Result;
 use crate::generated::verbs::*;
-use crate::memory::Pages;
+use crate::memory::{Pages, Watched};
 
 const ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
 
@@ -145,28 +145,43 @@ impl Drop for Region {
 }
 
 /// Zeroed pages of our own, registered in strict order. The NIC may write them at any time, so they are atomics.
-pub struct Block {
+///
+/// It has at least `LEAST` bytes, so places below that need no check.
+pub struct Block<const LEAST: usize = 0> {
     /// Before the pages, so that it goes first.
     region: Region,
     pages: Pages,
 }
 
-impl Block {
+impl<const LEAST: usize> Block<LEAST> {
     pub fn new(domain: &Arc<Domain>, len: usize) -> Result<Self> {
-        let pages = Pages::new(len)?;
+        let pages = Pages::new(len.max(LEAST))?;
         let (address, len) = (pages.words().as_ptr().expose_provenance(), size_of_val(pages.words()));
         // SAFETY: the pages outlive the region, and are only ever read as atomics.
         Ok(Self { region: unsafe { domain.register(address, len, Backing::Address, false) }?, pages })
     }
 
+    #[inline(always)]
+    fn all(&self) -> &[AtomicU64] {
+        let words = self.pages.words();
+        // SAFETY: `new` asked for that many.
+        unsafe { std::hint::assert_unchecked(words.len() >= LEAST / 8) };
+        words
+    }
+
     /// The words at a byte offset, which is a multiple of 8.
     #[inline(always)]
     pub fn array<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
-        self.pages.words()[offset / 8..offset / 8 + N].try_into().expect("the slice has N words")
+        match self.all()[..LEAST / 8].get(offset / 8..offset / 8 + N) {
+            Some(words) => words,
+            None => &self.all()[offset / 8..offset / 8 + N],
+        }
+        .try_into()
+        .expect("the slice has N words")
     }
 
     fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
-        &self.pages.words()[offset / 8..][..count]
+        &self.all()[offset / 8..][..count]
     }
 
     /// Copies bytes in, and pads the last word with zeros.
@@ -176,6 +191,11 @@ impl Block {
             padded[..bytes.len()].copy_from_slice(bytes);
             word.store(u64::from_ne_bytes(padded), std::sync::atomic::Ordering::Relaxed);
         }
+    }
+
+    /// A word that stays readable once the block is gone.
+    pub fn watch(&self, offset: usize) -> Watched {
+        self.pages.watch(offset / 8)
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
@@ -188,7 +208,7 @@ impl Block {
 
     #[inline]
     pub fn address(&self) -> u64 {
-        self.pages.words().as_ptr().addr() as u64
+        self.all().as_ptr().addr() as u64
     }
 
     pub fn remote_key(&self) -> u32 {
@@ -196,9 +216,9 @@ impl Block {
     }
 
     /// A part of the block, for the NIC to read or write.
-    #[inline]
+    #[inline(always)]
     pub fn part(&self, offset: usize, len: u32) -> Local {
-        assert!(offset + len as usize <= size_of_val(self.pages.words()));
+        assert!(offset + len as usize <= LEAST || offset + len as usize <= size_of_val(self.all()));
         Local { address: self.address() + offset as u64, len, key: self.region.local_key, readable: false }
     }
 }

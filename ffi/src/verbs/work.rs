@@ -65,6 +65,31 @@ struct Request {
     part: ibv_sge,
 }
 
+impl Request {
+    #[inline(always)]
+    fn fill(&mut self, id: u64, operation: Operation, local: Local, inline_bytes: u32) {
+        let Self { head: request, part } = self;
+        *part = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
+        let (opcode, remote) = match operation {
+            Operation::Write(remote) => (IBV_WR_RDMA_WRITE, Some(remote)),
+            Operation::MarkedWrite(remote, mark) => {
+                request.__bindgen_anon_1.imm_data = mark.to_be();
+                (IBV_WR_RDMA_WRITE_WITH_IMM, Some(remote))
+            }
+            Operation::Read(remote) => (IBV_WR_RDMA_READ, Some(remote)),
+            Operation::Send => (IBV_WR_SEND, None),
+        };
+        if let Some(remote) = remote {
+            request.wr.rdma.remote_addr = remote.address;
+            request.wr.rdma.rkey = remote.key;
+        }
+        let inline = local.readable && opcode != IBV_WR_RDMA_READ && (1..=inline_bytes).contains(&local.len);
+        // Some NICs take a part of length zero for one of 2 GiB.
+        (request.wr_id, request.opcode, request.num_sge) = (id, opcode, (local.len > 0).into());
+        request.send_flags = if inline { IBV_SEND_INLINE } else { 0 };
+    }
+}
+
 // SAFETY: its pointers lead into its own vector.
 unsafe impl Send for SendChain {}
 
@@ -100,33 +125,66 @@ impl SendChain {
     /// Adds an unsignalled request to a chain that has room.
     #[inline(always)]
     pub fn push(&mut self, id: u64, operation: Operation, local: Local) {
-        let Request { head: request, part } = &mut self.requests[self.len];
-        *part = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
+        self.requests[self.len].fill(id, operation, local, self.inline_bytes);
         self.len += 1;
-        let (opcode, remote) = match operation {
-            Operation::Write(remote) => (IBV_WR_RDMA_WRITE, Some(remote)),
-            Operation::MarkedWrite(remote, mark) => {
-                request.__bindgen_anon_1.imm_data = mark.to_be();
-                (IBV_WR_RDMA_WRITE_WITH_IMM, Some(remote))
-            }
-            Operation::Read(remote) => (IBV_WR_RDMA_READ, Some(remote)),
-            Operation::Send => (IBV_WR_SEND, None),
-        };
-        if let Some(remote) = remote {
-            request.wr.rdma.remote_addr = remote.address;
-            request.wr.rdma.rkey = remote.key;
+    }
+
+    /// Lets `fill` add unsignalled reads or writes, whose ids count on from `last_id`.
+    #[inline(always)]
+    pub fn push_transfers<T>(
+        &mut self,
+        last_id: &mut u64,
+        are_reads: bool,
+        fill: impl FnOnce(&mut Transfers<'_>) -> T,
+    ) -> T {
+        let (opcode, inline_bytes) =
+            if are_reads { (IBV_WR_RDMA_READ, 0) } else { (IBV_WR_RDMA_WRITE, self.inline_bytes) };
+        let mut transfers =
+            Transfers { free: self.requests[self.len..].iter_mut(), id: *last_id, opcode, inline_bytes };
+        let result = fill(&mut transfers);
+        let (free, id) = (transfers.free.len(), transfers.id);
+        (self.len, *last_id) = (self.requests.len() - free, id);
+        result
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Turns requests that are all marked writes into plain ones, and hands over their marks.
+    #[inline]
+    pub fn unmark(&mut self, mut take: impl FnMut(usize, u32)) {
+        for (index, Request { head, .. }) in self.requests[..self.len].iter_mut().enumerate() {
+            head.opcode = IBV_WR_RDMA_WRITE;
+            // SAFETY: both members of the union are plain 32-bit numbers.
+            take(index, u32::from_be(unsafe { head.__bindgen_anon_1.imm_data }));
         }
-        let inline =
-            local.readable && opcode != IBV_WR_RDMA_READ && (1..=self.inline_bytes).contains(&local.len);
-        // Some NICs take a part of length zero for one of 2 GiB.
-        (request.wr_id, request.opcode, request.num_sge) = (id, opcode, (local.len > 0).into());
-        request.send_flags = if inline { IBV_SEND_INLINE } else { 0 };
     }
 
     /// Asks for a completion of the last request.
     #[inline]
     pub fn signal_last(&mut self) {
         self.requests[self.len - 1].head.send_flags |= IBV_SEND_SIGNALED;
+    }
+
+    /// Posts one request, on an empty chain with room for just one.
+    #[inline(always)]
+    pub fn post_alone(
+        &mut self,
+        pair: &QueuePair,
+        id: u64,
+        operation: Operation,
+        local: Local,
+        signalled: bool,
+    ) -> Result<()> {
+        let [request] = &mut self.requests[..] else { return check("ibv_post_send", libc::EINVAL) };
+        request.fill(id, operation, local, self.inline_bytes);
+        request.head.send_flags |= if signalled { IBV_SEND_SIGNALED } else { 0 };
+        // SAFETY: as in `post`.
+        check("ibv_post_send", unsafe {
+            (pair.post_send)(pair.raw.as_ptr(), &raw mut request.head, &mut null_mut())
+        })
     }
 
     /// Posts a chain that is not empty, and empties it.
@@ -143,6 +201,27 @@ impl SendChain {
     }
 }
 
+/// The free end of a chain.
+pub struct Transfers<'chain> {
+    free: std::slice::IterMut<'chain, Request>,
+    id: u64,
+    opcode: u32,
+    inline_bytes: u32,
+}
+
+impl Transfers<'_> {
+    /// Adds a transfer that is not empty, to a chain that has room.
+    #[inline(always)]
+    pub fn add(&mut self, local: Local, remote: Remote) {
+        let Request { head, part } = self.free.next().expect("the chain has room");
+        self.id += 1;
+        *part = ibv_sge { addr: local.address, length: local.len, lkey: local.key };
+        (head.wr_id, head.opcode, head.num_sge) = (self.id, self.opcode, 1);
+        (head.wr.rdma.remote_addr, head.wr.rdma.rkey) = (remote.address, remote.key);
+        head.send_flags = if local.readable && local.len <= self.inline_bytes { IBV_SEND_INLINE } else { 0 };
+    }
+}
+
 /// Receives into a ring of equal cells, linked ahead in batches. Each has the same id.
 pub struct ReceiveRing {
     requests: Vec<ibv_recv_wr>,
@@ -155,7 +234,13 @@ pub struct ReceiveRing {
 unsafe impl Send for ReceiveRing {}
 
 impl ReceiveRing {
-    pub fn new(block: &Block, offset: usize, cell: u32, (batches, batch): (usize, usize), id: u64) -> Self {
+    pub fn new<const LEAST: usize>(
+        block: &Block<LEAST>,
+        offset: usize,
+        cell: u32,
+        (batches, batch): (usize, usize),
+        id: u64,
+    ) -> Self {
         let cells = (0..batches * batch).map(|index| block.part(offset + index * cell as usize, cell));
         let mut parts: Vec<_> =
             cells.map(|it| ibv_sge { addr: it.address, length: it.len, lkey: it.key }).collect();
@@ -198,6 +283,43 @@ pub struct Completions {
 }
 
 impl Completions {
+    /// Whether there is no completion. Any that it finds are kept for [`next`](Self::next).
+    #[inline(always)]
+    pub fn is_empty(&mut self, pair: &QueuePair) -> bool {
+        if self.len != 0 {
+            return false;
+        }
+        let count = self.fetch(pair);
+        // An error is left for `next` to meet again.
+        if count <= 0 {
+            return true;
+        }
+        self.len = count.unsigned_abs() as usize;
+        false
+    }
+
+    /// The next of those that were found. With none left, it is ready to look again.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<Completion<'_>> {
+        if self.next == self.len {
+            (self.len, self.next) = (0, 0);
+            return None;
+        }
+        Some(Completion(&self.entries[self.next % usize::from(POLL)]))
+    }
+
+    /// Takes the one that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        self.next += 1;
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, pair: &QueuePair) -> i32 {
+        // SAFETY: the queue is live, and there is room for as many entries as we ask for.
+        unsafe { (pair.poll_cq)(pair.completions.raw.as_ptr(), POLL.into(), self.entries.as_mut_ptr()) }
+    }
+
     /// The next completion. After a batch that emptied the queue, it says so once without asking again.
     #[inline(always)]
     pub fn next(&mut self, pair: &QueuePair) -> Result<Option<Completion<'_>>> {
@@ -207,11 +329,7 @@ impl Completions {
             if emptied {
                 return Ok(None);
             }
-            // SAFETY: the queue is live, and there is room for as many entries as we ask for.
-            let count = unsafe {
-                (pair.poll_cq)(pair.completions.raw.as_ptr(), POLL.into(), self.entries.as_mut_ptr())
-            };
-            match usize::try_from(count) {
+            match usize::try_from(self.fetch(pair)) {
                 Ok(0) => return Ok(None),
                 Ok(count) => self.len = count,
                 Err(_) => return check("ibv_poll_cq", libc::EIO).map(|()| None),

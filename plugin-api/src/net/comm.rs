@@ -1,58 +1,67 @@
-//! The table's calls on a connection: registration, requests and closing.
+//! A connection and its requests, and the table's calls that register memory on it and close it.
 //!
-//! They rely on NCCL's contract: pointers are valid, one thread at a time moves a connection's data, and a
+//! All rely on NCCL's contract: pointers are valid, one thread at a time moves a connection's data, and a
 //! second thread may register memory meanwhile.
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
 use super::events::{Events, Route};
 use super::memory::{SLOTS, Slot};
 use super::properties::int;
-use super::{Buffer, DmaBuf, Loans, MAX_GROUP, Memory, MemoryKind, Net, Receive};
+use super::{DmaBuf, Loans, MAX_GROUP, Memory, MemoryKind, Net};
 use crate::boundary::{bad_argument, catch, enter, report};
-use crate::sys::net::{MAX_REQUESTS, OPTIONAL_RECV_COMPLETION, Opaque, PTR_HOST};
+use crate::sys::net::{MAX_REQUESTS, Opaque, PTR_HOST};
 use crate::sys::{ProfilerCallback, SUCCESS, Status};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const _: () = assert!(SLOTS >= MAX_REQUESTS * MAX_GROUP);
 
 /// What NCCL holds as a comm.
 pub(super) struct Comm<N: Net> {
     registrar: N::Registrar,
-    /// What NCCL holds as requests. They never change, so their addresses can be handed out.
-    stubs: [Stub<N>; SLOTS],
-    driver: UnsafeCell<Driver<N>>,
+    entries: [UnsafeCell<Entry<N>>; SLOTS],
+    pub driver: UnsafeCell<Driver<N>>,
 }
 
-struct Stub<N: Net> {
-    comm: *const Comm<N>,
-    slot: Slot,
-    sending: bool,
+/// What NCCL holds as a request. Only the data thread touches it.
+pub(super) struct Entry<N: Net> {
+    pub comm: *const Comm<N>,
+    pub request: Option<N::Request>,
+    /// A send's length, or else how many sizes `test` reports.
+    pub size: c_int,
+    next_free: *mut Self,
+    pub slot: Slot,
+    pub state: State,
+    /// Whether it may have a loan or events to end.
+    is_full: bool,
 }
 
-/// The part that only the data thread touches.
-struct Driver<N: Net> {
-    end: End<N>,
-    requests: [Entry<N::Request>; SLOTS],
-    first_free: Option<Slot>,
-    loans: Loans,
-    events: Option<Box<Events>>,
+/// Any but `Free` shows that the entry has a request, and which end its comm is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    ReceivingOne,
+    Sending,
+    /// A group, or a flush.
+    Receiving,
+    Free,
+}
+
+/// The rest that only the data thread touches.
+pub(super) struct Driver<N: Net> {
+    pub end: End<N>,
+    /// Null once every entry is in use.
+    pub first_free: *mut Entry<N>,
+    pub loans: Loans,
+    pub events: Option<Box<Events>>,
     /// A dead connection fails every call, and one message is enough.
     reported: Option<Error>,
 }
 
-struct Entry<R> {
-    request: Option<R>,
-    /// A send's length, or else how many sizes `test` reports.
-    size: usize,
-    next_free: Option<Slot>,
-}
-
-enum End<N: Net> {
+#[repr(u8)]
+pub(super) enum End<N: Net> {
     Sending(N::Sender),
     Receiving(N::Receiver),
 }
@@ -67,9 +76,9 @@ impl<N: Net> End<N> {
 }
 
 /// What NCCL holds as a memory handle.
-struct Registered<R> {
-    region: R,
-    kind: MemoryKind,
+pub(super) struct Registered<R> {
+    pub region: R,
+    pub kind: MemoryKind,
 }
 
 impl<N: Net> Comm<N> {
@@ -91,25 +100,34 @@ impl<N: Net> Comm<N> {
 
     fn leak(end: End<N>, registrar: N::Registrar, profiler: Option<ProfilerCallback>) -> Opaque {
         let sending = matches!(end, End::Sending(_));
-        let requests = std::array::from_fn(|slot| Entry {
-            request: None,
-            size: 0,
-            next_free: (slot + 1).try_into().ok(),
-        });
-        let events = profiler.filter(|_| end.route().is_some()).map(Events::new);
-        let driver = Driver {
-            events,
-            end,
-            requests,
-            first_free: Some(0),
-            loans: Loans::new(!sending),
-            reported: None,
+        let entry = |slot: usize| {
+            let (comm, next_free, slot) = (null(), null_mut(), slot.try_into().unwrap_or(0));
+            UnsafeCell::new(Entry {
+                comm,
+                request: None,
+                size: 0,
+                next_free,
+                slot,
+                state: State::Free,
+                is_full: false,
+            })
         };
-        let stubs =
-            std::array::from_fn(|slot| Stub { comm: null(), slot: slot.try_into().unwrap_or(0), sending });
-        let comm = Box::into_raw(Box::new(Self { registrar, stubs, driver: driver.into() }));
+        let events = profiler.filter(|_| end.route().is_some()).map(Events::new);
+        let driver =
+            Driver { events, end, first_free: null_mut(), loans: Loans::new(!sending), reported: None };
+        let comm = Box::into_raw(Box::new(Self {
+            registrar,
+            entries: std::array::from_fn(entry),
+            driver: driver.into(),
+        }));
         // SAFETY: nobody else has the new comm yet.
-        unsafe { (*comm).stubs.iter_mut().for_each(|stub| stub.comm = comm) };
+        unsafe {
+            let driver = &mut *(*comm).driver.get();
+            for entry in (*comm).entries.iter().rev().map(UnsafeCell::get) {
+                ((*entry).comm, (*entry).next_free) =
+                    (comm, std::mem::replace(&mut driver.first_free, entry));
+            }
+        }
         comm.cast()
     }
 
@@ -118,57 +136,80 @@ impl<N: Net> Comm<N> {
     /// # Safety
     /// `comm` is null or open, and no other data call is running on it.
     #[inline(always)]
-    unsafe fn drive(
+    pub unsafe fn drive(
         comm: *const Self,
         call: &'static str,
-        body: impl FnOnce(&Self, &mut Driver<N>) -> Result<()>,
+        body: impl FnOnce(&mut Driver<N>) -> Result<()>,
     ) -> Status {
         // SAFETY: the caller's promise.
         let Some(comm) = (unsafe { comm.as_ref() }) else { return refuse_null(call) };
         // SAFETY: only data calls reach the driver, one at a time.
         let driver = unsafe { &mut *comm.driver.get() };
-        match catch(call, || body(comm, driver)) {
+        match catch(call, || body(driver)) {
             Ok(()) => SUCCESS,
             Err(error) => driver.failed(error),
         }
     }
-
-    /// Gives `start` a free slot and its loan, and keeps the request if it makes one.
-    #[inline(always)]
-    fn start(
-        &self,
-        driver: &mut Driver<N>,
-        size: usize,
-        start: impl FnOnce(&mut End<N>, &mut Loans, Slot, u64) -> Result<Option<N::Request>>,
-    ) -> Result<Opaque> {
-        let Some(slot) = driver.first_free else { return Ok(null_mut()) };
-        let ticket = driver.loans.lend(slot);
-        let Some(request) = start(&mut driver.end, &mut driver.loans, slot, ticket)? else {
-            driver.loans.end(slot);
-            return Ok(null_mut());
-        };
-        let entry = &mut driver.requests[usize::from(slot)];
-        (entry.request, entry.size, driver.first_free) = (Some(request), size, entry.next_free);
-        Ok((&raw const self.stubs[usize::from(slot)]).cast_mut().cast())
-    }
 }
 
 impl<N: Net> Driver<N> {
+    /// Gives `start` a free slot and its loan, and keeps the request if it makes one.
     #[inline(always)]
-    fn finish(&mut self, slot: Slot) {
-        if let Some(events) = &mut self.events {
-            events.stop(slot);
+    pub fn start(
+        &mut self,
+        (state, size): (State, usize),
+        start: impl FnOnce(&mut End<N>, &mut Loans, Slot, u64) -> Result<Option<N::Request>>,
+    ) -> Result<Opaque> {
+        // SAFETY: a free entry lies in this driver's comm, and nothing else refers to it.
+        let Some(entry) = (unsafe { self.first_free.as_mut() }) else { return Ok(null_mut()) };
+        let ticket = self.loans.lend(entry.slot);
+        let Some(request) = start(&mut self.end, &mut self.loans, entry.slot, ticket)? else {
+            self.loans.end(entry.slot);
+            return Ok(null_mut());
+        };
+        entry.is_full = true;
+        // SAFETY: there is a free entry, and `start` has checked the end.
+        Ok(unsafe { self.keep(request, state, size) })
+    }
+
+    /// Puts a request in the first free entry, and gives what NCCL holds for it.
+    ///
+    /// # Safety
+    /// There is a free entry, and `state` suits this end.
+    #[inline(always)]
+    pub unsafe fn keep(&mut self, request: N::Request, state: State, size: usize) -> Opaque {
+        let entry = self.first_free;
+        // SAFETY: as in `start`.
+        unsafe {
+            ((*entry).request, (*entry).state, (*entry).size) = (Some(request), state, int(size));
+            self.first_free = (*entry).next_free;
         }
-        self.loans.end(slot);
-        let entry = &mut self.requests[usize::from(slot)];
-        (entry.request, entry.next_free) = (None, self.first_free.replace(slot));
+        entry.cast()
+    }
+
+    /// # Safety
+    /// `entry` is one of this comm's, and is in use.
+    #[inline(always)]
+    pub unsafe fn finish(&mut self, entry: *mut Entry<N>) {
+        let next_free = std::mem::replace(&mut self.first_free, entry);
+        // SAFETY: the caller's promise.
+        let entry = unsafe { &mut *entry };
+        (entry.state, entry.next_free) = (State::Free, next_free);
+        entry.request.take_if(|_| std::mem::needs_drop::<N::Request>());
+        if entry.is_full {
+            entry.is_full = false;
+            self.loans.end(entry.slot);
+            if let Some(events) = self.events.as_mut().filter(|it| it.has_any()) {
+                events.stop(entry.slot);
+            }
+        }
     }
 
     /// # Safety
     /// `request` is null or was just made. `parents` is null, or it and `lens` are NCCL's for `count` messages.
     #[cold]
     #[inline(never)]
-    unsafe fn start_events(
+    pub unsafe fn start_events(
         &mut self,
         request: Opaque,
         parents: *const Opaque,
@@ -177,14 +218,14 @@ impl<N: Net> Driver<N> {
     ) {
         // SAFETY: the caller's promise.
         unsafe {
-            let stub = request.cast::<Stub<N>>().as_ref().filter(|_| !parents.is_null());
-            if let Some((stub, events)) = stub.zip(self.events.as_mut())
+            let entry = request.cast::<Entry<N>>().as_ref().filter(|_| !parents.is_null());
+            if let Some((entry, events)) = entry.zip(self.events.as_mut())
                 && let Some(route) = self.end.route()
             {
                 events.start(
-                    stub.slot,
+                    entry.slot,
                     route,
-                    stub.sending,
+                    entry.state == State::Sending,
                     (0..count).map(|i| (*parents.add(i), *lens.add(i))),
                 );
             }
@@ -193,9 +234,10 @@ impl<N: Net> Driver<N> {
 
     #[cold]
     #[inline(never)]
-    fn failed(&mut self, error: Error) -> Status {
+    pub fn failed(&mut self, error: Error) -> Status {
         // The call may have lent the next free slot's buffers.
-        self.first_free.into_iter().for_each(|slot| self.loans.end(slot));
+        // SAFETY: as in `start`.
+        unsafe { self.first_free.as_ref() }.into_iter().for_each(|entry| self.loans.end(entry.slot));
         if self.reported.as_ref() == Some(&error) {
             error.status()
         } else {
@@ -205,261 +247,14 @@ impl<N: Net> Driver<N> {
 }
 
 #[cold]
-fn already_done() -> Error {
-    Error::new(ErrorKind::Usage, "test was given a request that is already done")
-}
-
-#[cold]
 fn null_argument(call: &str) -> Error {
     bad_argument(format_args!("{call} was given a null connection or request"))
 }
 
 #[cold]
 #[inline(never)]
-fn refuse_null(call: &str) -> Status {
+pub(super) fn refuse_null(call: &str) -> Status {
     report(&null_argument(call))
-}
-
-#[cold]
-fn wrong_end(call: &str) -> Error {
-    Error::new(ErrorKind::Usage, format_args!("{call} was called on the wrong end of a connection"))
-}
-
-/// Describes one buffer. Memory without a registration counts as the host's, as in NCCL's socket transport.
-///
-/// # Safety
-/// `region` is null or came from `regMr`, and outlives `'a`.
-#[inline(always)]
-unsafe fn describe<'a, R>(
-    data: *mut c_void,
-    len: usize,
-    tag: c_int,
-    region: Opaque,
-    (slot, ticket): (Slot, u64),
-) -> Receive<'a, R> {
-    // SAFETY: the caller's promise.
-    let registered = unsafe { region.cast::<Registered<R>>().as_ref() };
-    let touchable = !data.is_null() && registered.is_none_or(|it| it.kind == MemoryKind::Host);
-    let buffer =
-        Buffer { address: data.expose_provenance(), len, slot, ticket: if touchable { ticket } else { 0 } };
-    Receive { buffer, tag, region: registered.map(|it| &it.region) }
-}
-
-/// Builds a group on the stack, and hands it to `take`.
-#[inline(always)]
-fn with_group<'a, R: 'a, T>(
-    count: usize,
-    mut entry: impl FnMut(usize) -> Receive<'a, R>,
-    take: impl FnOnce(&[Receive<'a, R>]) -> T,
-) -> T {
-    let mut group = [const { MaybeUninit::uninit() }; MAX_GROUP];
-    for (index, place) in group[..count].iter_mut().enumerate() {
-        place.write(entry(index));
-    }
-    // SAFETY: the first `count` entries were just written.
-    take(unsafe { std::slice::from_raw_parts(group.as_ptr().cast(), count) })
-}
-
-#[inline(always)]
-fn group_size(count: c_int) -> Result<usize> {
-    let size = usize::try_from(count).ok().filter(|size| (1..=MAX_GROUP).contains(size));
-    size.ok_or_else(|| bad_argument(format_args!("a group takes 1 to {MAX_GROUP} buffers, not {count}")))
-}
-
-/// Lengths come back from `test` as `int`.
-const LONGEST: usize = c_int::MAX as usize;
-
-#[cold]
-fn too_long(len: usize) -> Error {
-    bad_argument(format_args!("a send of {len} bytes is over the limit of {LONGEST}"))
-}
-
-pub(super) unsafe extern "C" fn isend<N: Net>(
-    comm: Opaque,
-    data: *mut c_void,
-    len: usize,
-    tag: c_int,
-    region: Opaque,
-    parent: Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's contract; see the top of the file.
-    unsafe {
-        request.write(null_mut());
-        Comm::<N>::drive(comm.cast(), "isend", |comm, driver| {
-            if len > LONGEST {
-                return Err(too_long(len));
-            }
-            request.write(comm.start(driver, len, |end, loans, slot, ticket| {
-                let End::Sending(sender) = end else { return Err(wrong_end("isend")) };
-                let message = describe(data, len, tag, region, (slot, ticket));
-                N::send(sender, message.buffer, tag, message.region, loans)
-            })?);
-            if driver.events.is_some() {
-                driver.start_events(*request, &{ parent }, &{ len }, 1);
-            }
-            Ok(())
-        })
-    }
-}
-
-pub(super) unsafe extern "C" fn irecv<N: Net>(
-    comm: Opaque,
-    count: c_int,
-    data: *mut *mut c_void,
-    lens: *mut usize,
-    tags: *mut c_int,
-    regions: *mut Opaque,
-    parents: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: the same pointers under the same contract.
-    unsafe {
-        match count {
-            1 => receive::<N, true>(comm, count, data, lens, tags, regions, parents, request),
-            _ => receive::<N, false>(comm, count, data, lens, tags, regions, parents, request),
-        }
-    }
-}
-
-/// Nearly every group has one buffer, and compiles to far less as a `LONE` one.
-#[inline(never)]
-#[allow(clippy::too_many_arguments, reason = "they are NCCL's")]
-unsafe fn receive<N: Net, const LONE: bool>(
-    comm: Opaque,
-    count: c_int,
-    data: *mut *mut c_void,
-    lens: *mut usize,
-    tags: *mut c_int,
-    regions: *mut Opaque,
-    parents: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's contract; each array has `count` entries.
-    unsafe {
-        let polled = request.replace(null_mut()).addr() == OPTIONAL_RECV_COMPLETION;
-        Comm::<N>::drive(comm.cast(), "irecv", |comm, driver| {
-            let count = if LONE { 1 } else { group_size(count)? };
-            request.write(comm.start(driver, count, |end, loans, slot, ticket| {
-                let End::Receiving(receiver) = end else { return Err(wrong_end("irecv")) };
-                let entry = |i| {
-                    let region = if regions.is_null() { null_mut() } else { *regions.add(i) };
-                    describe(*data.add(i), LONGEST.min(*lens.add(i)), *tags.add(i), region, (slot, ticket))
-                };
-                with_group(
-                    count,
-                    entry,
-                    #[inline(always)]
-                    |group| N::receive(receiver, group, polled, loans),
-                )
-            })?);
-            if driver.events.is_some() {
-                driver.start_events(*request, parents, lens, count);
-            }
-            Ok(())
-        })
-    }
-}
-
-pub(super) unsafe extern "C" fn iflush<N: Net>(
-    comm: Opaque,
-    count: c_int,
-    data: *mut *mut c_void,
-    lens: *mut c_int,
-    regions: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's contract; each array has `count` entries.
-    unsafe {
-        request.write(null_mut());
-        Comm::<N>::drive(comm.cast(), "iflush", |comm, driver| {
-            let count = group_size(count)?;
-            // A null request would tell NCCL that the flush is done.
-            if driver.first_free.is_none() {
-                return Err(Error::new(
-                    ErrorKind::Usage,
-                    "iflush found every request of the connection in use",
-                ));
-            }
-            request.write(comm.start(driver, 0, |end, _, slot, _| {
-                let End::Receiving(receiver) = end else { return Err(wrong_end("iflush")) };
-                let entry = |i| {
-                    describe(
-                        *data.add(i),
-                        (*lens.add(i)).try_into().unwrap_or(0),
-                        0,
-                        *regions.add(i),
-                        (slot, 0),
-                    )
-                };
-                with_group(count, entry, |group| N::flush(receiver, group))
-            })?);
-            Ok(())
-        })
-    }
-}
-
-pub(super) unsafe extern "C" fn test<N: Net>(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
-    // SAFETY: NCCL's contract; `sizes` is null or has an entry for each buffer of the request.
-    unsafe {
-        done.write(0);
-        match request.cast::<Stub<N>>().as_ref() {
-            Some(stub) if stub.sending => test_send(stub, done, sizes),
-            Some(stub) => test_receive(stub, done, sizes),
-            None => test_nothing(),
-        }
-    }
-}
-
-/// These three share the ABI of `test`, which so only jumps to them.
-#[cold]
-#[inline(never)]
-extern "C" fn test_nothing() -> Status {
-    refuse_null("test")
-}
-
-#[inline(never)]
-unsafe extern "C" fn test_send<N: Net>(stub: &Stub<N>, done: *mut c_int, size: *mut c_int) -> Status {
-    // SAFETY: as in `test`.
-    unsafe {
-        Comm::drive(stub.comm, "test", |_, driver| {
-            let entry = &mut driver.requests[usize::from(stub.slot)];
-            let (End::Sending(sender), Some(request)) = (&mut driver.end, &mut entry.request) else {
-                return Err(already_done());
-            };
-            if N::test_send(sender, request, &mut driver.loans)?.is_ready() {
-                if !size.is_null() {
-                    size.write(int(entry.size));
-                }
-                driver.finish(stub.slot);
-                done.write(1);
-            }
-            Ok(())
-        })
-    }
-}
-
-#[inline(never)]
-unsafe extern "C" fn test_receive<N: Net>(stub: &Stub<N>, done: *mut c_int, sizes: *mut c_int) -> Status {
-    // SAFETY: as in `test`.
-    unsafe {
-        Comm::drive(stub.comm, "test", |_, driver| {
-            let entry = &mut driver.requests[usize::from(stub.slot)];
-            let (End::Receiving(receiver), Some(request)) = (&mut driver.end, &mut entry.request) else {
-                return Err(already_done());
-            };
-            let mut lens = [0; MAX_GROUP];
-            let lens = &mut lens[..entry.size.min(MAX_GROUP)];
-            if N::test_receive(receiver, request, lens, &mut driver.loans)?.is_ready() {
-                if !sizes.is_null() {
-                    lens.iter().enumerate().for_each(|(index, &len)| sizes.add(index).write(int(len)));
-                }
-                driver.finish(stub.slot);
-                done.write(1);
-            }
-            Ok(())
-        })
-    }
 }
 
 pub(super) unsafe extern "C" fn reg_mr<N: Net>(

@@ -22,11 +22,17 @@ pub(super) struct Events {
     callback: ProfilerCallback,
     /// By request, with null where NCCL wanted no event.
     open: Vec<[Opaque; MAX_GROUP]>,
+    count: usize,
 }
 
 impl Events {
     pub fn new(callback: ProfilerCallback) -> Box<Self> {
-        Box::new(Self { callback, open: vec![[null_mut(); MAX_GROUP]; SLOTS] })
+        Box::new(Self { callback, open: vec![[null_mut(); MAX_GROUP]; SLOTS], count: 0 })
+    }
+
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.count > 0
     }
 
     /// # Safety
@@ -58,6 +64,7 @@ impl Events {
                     start(sys::NET_SOCKET_V1, (&raw mut payload).cast())
                 }
             };
+            self.count += usize::from(!event.is_null());
         }
     }
 
@@ -67,7 +74,7 @@ impl Events {
         for event in self.open[usize::from(slot)].iter_mut().filter(|event| !event.is_null()) {
             // SAFETY: NCCL made the event, and a stop reads nothing else.
             unsafe { (self.callback)(event, sys::NET_EVENT_STOP, null_mut(), 0, null_mut()) };
-            *event = null_mut();
+            (*event, self.count) = (null_mut(), self.count - 1);
         }
     }
 }

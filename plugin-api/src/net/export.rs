@@ -1,7 +1,7 @@
 //! What `export_net!` expands to. Not for direct use.
 
 pub use super::setup::Instance;
-use super::{Net, comm, setup};
+use super::{Net, comm, data, setup, shortcuts};
 use crate::sys::net::{CommCalls, Table, TableV10, TableV11, TableV12};
 
 /// Ties a plugin to the static that holds it, since a generic function cannot have one.
@@ -17,10 +17,10 @@ const fn comm_calls<E: Exported>() -> CommCalls {
         reg_mr: Some(comm::reg_mr::<E::Net>),
         reg_mr_dma_buf: Some(comm::reg_mr_dma_buf::<E::Net>),
         dereg_mr: Some(comm::dereg_mr::<E::Net>),
-        isend: Some(comm::isend::<E::Net>),
-        irecv: Some(comm::irecv::<E::Net>),
-        iflush: Some(comm::iflush::<E::Net>),
-        test: Some(comm::test::<E::Net>),
+        isend: Some(shortcuts::isend::<E::Net>),
+        irecv: Some(shortcuts::irecv::<E::Net>),
+        iflush: Some(data::iflush::<E::Net>),
+        test: Some(shortcuts::test::<E::Net>),
         close_send: Some(comm::close::<E::Net>),
         close_recv: Some(comm::close::<E::Net>),
         close_listen: Some(setup::close_listen::<E>),

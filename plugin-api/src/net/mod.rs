@@ -6,12 +6,14 @@ use std::task::Poll;
 use crate::Result;
 
 mod comm;
+mod data;
 mod events;
 #[doc(hidden)]
 pub mod export;
 mod memory;
 pub(crate) mod properties;
 mod setup;
+mod shortcuts;
 
 pub use events::Route;
 pub use memory::{Buffer, DmaBuf, Loans, Memory, MemoryKind, Receive};
@@ -30,6 +32,9 @@ pub const MAX_GROUP: usize = 8;
 /// NCCL leaves half made is dropped with its communicator.
 ///
 /// No call after [`Net::open`] may wait for the peer: one thread sets up, and one drives, many connections.
+///
+/// The `quick_` methods are optional shortcuts, for a plugin that counts instructions. Each is tried before its full
+/// form, is lent no bytes, and gives `None` to have the full form called instead.
 pub trait Net: Sized + Send + Sync + 'static {
     /// The name that `NCCL_NET` selects and NCCL logs.
     const NAME: &'static CStr;
@@ -149,6 +154,44 @@ pub trait Net: Sized + Send + Sync + 'static {
         sizes: &mut [usize],
         loans: &mut Loans,
     ) -> Result<Poll<()>>;
+
+    /// Whether any send would be refused now. It is asked first, and NCCL repeats a refused send in a tight loop.
+    fn is_blocked(sender: &mut Self::Sender) -> bool {
+        let _ = sender;
+        false
+    }
+
+    /// A shortcut for [`Net::send`].
+    fn quick_send(
+        sender: &mut Self::Sender,
+        buffer: Buffer,
+        tag: i32,
+        region: &Self::Region,
+    ) -> Option<Self::Request> {
+        let _ = (sender, buffer, tag, region);
+        None
+    }
+
+    /// A shortcut for [`Net::receive`] into one buffer, polled or not.
+    fn quick_receive(
+        receiver: &mut Self::Receiver,
+        one: &Receive<'_, Self::Region>,
+    ) -> Option<Self::Request> {
+        let _ = (receiver, one);
+        None
+    }
+
+    /// A shortcut for [`Net::test_send`].
+    fn quick_test_send(sender: &mut Self::Sender, request: &Self::Request) -> Option<Poll<()>> {
+        let _ = (sender, request);
+        None
+    }
+
+    /// A shortcut for [`Net::test_receive`] on a receive into one buffer. It gives the message's length.
+    fn quick_test_receive(receiver: &mut Self::Receiver, request: &Self::Request) -> Option<Poll<usize>> {
+        let _ = (receiver, request);
+        None
+    }
 }
 
 /// Exports a type that implements [`Net`] as `ncclNetPlugin_v10`, `_v11` and `_v12`.

@@ -45,15 +45,19 @@ unsafe fn start<E: Exported>(
     // SAFETY: the caller's promise.
     let Some(context) = (unsafe { E::instance().contexts.get(id.addr()) }) else { return closed(call) };
     let route = Route { index: index.cast_unsigned() as usize, peer: rank as usize };
-    context.enter(call, |context| {
-        #[allow(clippy::cast_possible_truncation, reason = "NCCL runs on 64-bit machines only")]
-        let request = body(context, route)?.map_or(null_mut(), |request| {
-            without_provenance_mut((request << SLOT_BITS) as usize | (id.addr() % (1 << SLOT_BITS)))
-        });
-        // SAFETY: the caller's promise.
-        unsafe { out.write(request) };
-        Ok(())
-    })
+    context.enter(
+        call,
+        #[inline(always)]
+        |context| {
+            #[allow(clippy::cast_possible_truncation, reason = "NCCL runs on 64-bit machines only")]
+            let request = body(context, route)?.map_or(null_mut(), |request| {
+                without_provenance_mut((request << SLOT_BITS) as usize | (id.addr() % (1 << SLOT_BITS)))
+            });
+            // SAFETY: the caller's promise.
+            unsafe { out.write(request) };
+            Ok(())
+        },
+    )
 }
 
 /// Defines a put or a get with the arguments of one table version.
@@ -72,9 +76,10 @@ macro_rules! transfer {
             request: *mut Opaque,
         ) -> Status {
             let $bytes = Transfer { from: place(from_window, from_offset), to: place(to_window, to_offset), len };
-            let body = |$context: &_, $route| $body.map(Some);
             // SAFETY: NCCL's contract.
-            unsafe { start::<E>($call, context, (index, rank), request, body) }
+            unsafe {
+                start::<E>($call, context, (index, rank), request, #[inline(always)] |$context, $route| $body.map(Some))
+            }
         }
     };
 }

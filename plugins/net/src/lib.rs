@@ -14,16 +14,30 @@ export_net!(Braid);
 struct Braid(Fabric);
 
 /// One end of a connection.
+#[repr(u8)]
 enum End<Link, Stream> {
     Link(Link),
     Stream(Box<Stream>),
 }
 
-enum Request {
-    LinkSend(u8),
-    StreamSend(u64),
-    Receive(usize),
-    Flush(u64),
+/// A request's number, whose meaning its end knows.
+#[derive(Clone, Copy)]
+struct Request(u64);
+
+impl Request {
+    /// Marks a flush among a link's receives.
+    const FLUSH: u64 = 1 << 63;
+
+    #[inline(always)]
+    fn receive(slot: usize) -> Self {
+        Self(slot as u64)
+    }
+
+    #[inline(always)]
+    #[allow(clippy::cast_possible_truncation, reason = "it was one")]
+    fn slot(self) -> usize {
+        self.0 as usize
+    }
 }
 
 fn split<L, S>(connection: Connection<L, S>) -> (End<L, S>, Option<link::Registrar>) {
@@ -31,11 +45,6 @@ fn split<L, S>(connection: Connection<L, S>) -> (End<L, S>, Option<link::Registr
         Connection::Link(link, registrar) => (End::Link(link), Some(registrar)),
         Connection::Stream(stream) => (End::Stream(stream.into()), None),
     }
-}
-
-#[cold]
-fn foreign_request() -> Error {
-    Error::new(ErrorKind::Internal, "a request does not belong to its connection")
 }
 
 impl Net for Braid {
@@ -113,8 +122,8 @@ impl Net for Braid {
         loans: &mut Loans,
     ) -> Result<Option<Request>> {
         Ok(match sender {
-            End::Link(link) => link.send(buffer, tag, region)?.map(Request::LinkSend),
-            End::Stream(stream) => stream.send(buffer, tag, loans)?.map(Request::StreamSend),
+            End::Link(link) => link.send(buffer, tag, region)?.map(|id| Request(id.0)),
+            End::Stream(stream) => stream.send(buffer, tag, loans)?.map(Request),
         })
     }
 
@@ -132,14 +141,49 @@ impl Net for Braid {
                 stream.receive(group.iter().map(|it| (it.tag, it.buffer)), polled, loans)?
             }
         };
-        Ok(slot.map(Request::Receive))
+        Ok(slot.map(Request::receive))
     }
 
     fn flush(receiver: &mut Self::Receiver, group: &[Receive<'_, link::Region>]) -> Result<Option<Request>> {
         match receiver {
-            End::Link(link) => Ok(link.flush(group)?.map(Request::Flush)),
+            End::Link(link) => Ok(link.flush(group)?.map(|number| Request(Request::FLUSH | number))),
             End::Stream(_) => Ok(None),
         }
+    }
+
+    #[inline(always)]
+    fn is_blocked(sender: &mut Self::Sender) -> bool {
+        let End::Link(link) = sender else { return false };
+        link.is_blocked()
+    }
+
+    #[inline(always)]
+    fn quick_send(
+        sender: &mut Self::Sender,
+        buffer: Buffer,
+        tag: i32,
+        region: &link::Region,
+    ) -> Option<Request> {
+        let End::Link(link) = sender else { return None };
+        link.quick_send(buffer, tag, region).map(|id| Request(id.0))
+    }
+
+    #[inline(always)]
+    fn quick_receive(receiver: &mut Self::Receiver, one: &Receive<'_, link::Region>) -> Option<Request> {
+        let End::Link(link) = receiver else { return None };
+        link.quick_receive(one).map(Request::receive)
+    }
+
+    #[inline(always)]
+    fn quick_test_send(sender: &mut Self::Sender, request: &Request) -> Option<Poll<()>> {
+        let End::Link(link) = sender else { return None };
+        link.quick_test(link::SendId(request.0))
+    }
+
+    #[inline(always)]
+    fn quick_test_receive(receiver: &mut Self::Receiver, request: &Request) -> Option<Poll<usize>> {
+        let End::Link(link) = receiver else { return None };
+        link.quick_test(request.slot())
     }
 
     fn send_route(sender: &Self::Sender) -> Option<Route> {
@@ -158,10 +202,9 @@ impl Net for Braid {
 
     #[inline(always)]
     fn test_send(sender: &mut Self::Sender, request: &mut Request, loans: &mut Loans) -> Result<Poll<()>> {
-        match (sender, request) {
-            (End::Link(link), Request::LinkSend(id)) => link.test(*id),
-            (End::Stream(stream), Request::StreamSend(number)) => stream.test(*number, loans),
-            _ => Err(foreign_request()),
+        match sender {
+            End::Link(link) => link.test(link::SendId(request.0)),
+            End::Stream(stream) => stream.test(request.0, loans),
         }
     }
 
@@ -172,11 +215,10 @@ impl Net for Braid {
         sizes: &mut [usize],
         loans: &mut Loans,
     ) -> Result<Poll<()>> {
-        match (receiver, request) {
-            (End::Link(link), Request::Receive(slot)) => link.test(*slot, sizes),
-            (End::Link(link), Request::Flush(number)) => link.test_flush(*number),
-            (End::Stream(stream), Request::Receive(slot)) => stream.test(*slot, sizes, loans),
-            _ => Err(foreign_request()),
+        match receiver {
+            End::Link(link) if request.0 >= Request::FLUSH => link.test_flush(request.0 - Request::FLUSH),
+            End::Link(link) => link.test(request.slot(), sizes),
+            End::Stream(stream) => stream.test(request.slot(), sizes, loans),
         }
     }
 }

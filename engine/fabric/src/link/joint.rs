@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use braid_protocol::Cause;
 use braid_protocol::link::{Config, Failure, Link, Role};
 use braid_record::StrandSample;
 use nccl_plugin_api::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
 
 use super::{About, Load, Wires, gauge, report};
 use crate::Shared;
 use crate::keeper::{AT_LEISURE, Kept};
+use crate::latch::Latch;
 use crate::rdma::PortNews;
 use crate::records::{Book, Gauge, Recorder};
 use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
@@ -23,8 +23,10 @@ use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
 pub(crate) struct Joint<L: Load> {
     pub about: Arc<About>,
     /// `None` once it is closed.
-    end: Mutex<Option<End<L>>>,
+    end: Latch<Option<End<L>>>,
     pub stores: L::Stores,
+    /// Set whenever one of our own threads has changed the end.
+    pub stirred: AtomicBool,
 }
 
 pub(crate) struct End<L: Load> {
@@ -102,6 +104,12 @@ impl<L: Load> Joint<L> {
         self.end.lock().as_mut().map(work)
     }
 
+    /// Runs a shortcut, which leaves nothing to attend to. It is not worth waiting for the lock.
+    #[inline(always)]
+    pub fn quickly<T>(&self, work: impl FnOnce(&mut End<L>) -> Option<T>) -> Option<T> {
+        work(self.end.try_lock()?.as_mut()?)
+    }
+
     /// Sees to what a call into the protocol has left to do.
     #[cold]
     #[inline(never)]
@@ -132,6 +140,7 @@ impl<L: Load> Joint<L> {
 
     pub fn tend(self: &Arc<Self>, end: &mut End<L>) {
         L::tend(end);
+        self.stirred.store(true, Ordering::Relaxed);
         self.attend(end);
     }
 
@@ -190,15 +199,7 @@ impl<L: Load> Kept for Joint<L> {
 
 impl<L: Load> Gauge for Joint<L> {
     fn read(&self, samples: &mut [StrandSample]) -> Option<()> {
-        // Spinning finds a gap between two of NCCL's calls, and leaves its thread nobody to wake.
-        let spun = (0..1000).find_map(|_| {
-            self.end.try_lock().or_else(|| {
-                std::hint::spin_loop();
-                None
-            })
-        });
-        let mut end = spun.or_else(|| self.end.try_lock_for(AT_LEISURE / 10))?;
-        end.as_mut().map(|end| gauge::read(end, samples))
+        self.with_end(|end| gauge::read(end, samples))
     }
 }
 
@@ -239,7 +240,10 @@ impl<L: Load> Opening<L> {
             error: None,
             book: None,
         };
-        Self(Open { joint: Arc::new(Joint { about, end: Mutex::new(Some(end)), stores }), kept: None })
+        Self(Open {
+            joint: Arc::new(Joint { about, end: Latch::new(Some(end)), stores, stirred: false.into() }),
+            kept: None,
+        })
     }
 
     /// Does what is due, and takes the link once it is open. `overdue` says that time is up, and why.

@@ -20,7 +20,7 @@ use braid_protocol::{Event, StrandId};
 pub(crate) use jobs::Job;
 pub(crate) use joint::{End as LinkEnd, Joint, Open, Opening};
 pub(crate) use net::Messages;
-pub use net::{Receiver, Region, Registrar, Sender};
+pub use net::{Receiver, Region, Registrar, SendId, Sender};
 pub(crate) use report::{abort_if, peer_ended, too_long};
 pub(crate) use socket_strand::SocketStrand;
 pub(crate) use wires::{Slot, Wires};

@@ -17,4 +17,4 @@ pub(crate) use gid::Gid;
 pub(crate) use inventory::{Inventory, PortNews};
 pub(crate) use loopback::Loopback;
 pub(crate) use port::Port;
-pub(crate) use strand::{Fault, Shape, Strand, StrandSpec};
+pub(crate) use strand::{Fault, OfferFlags, Shape, Strand, StrandSpec};

@@ -170,8 +170,8 @@ impl Hub {
                     Ok(Some(state.gather(self)))
                 }
                 Phase::Queueing => {
-                    state.round.turn = self.shared.overlaps.take_turn();
-                    Ok(state.round.turn.is_some().then_some(Phase::Reading))
+                    let turn = state.round.turn.get_or_insert_with(|| self.shared.overlaps.line_up());
+                    Ok(turn.has_come().then_some(Phase::Reading))
                 }
                 Phase::Reading => {
                     state.poll(Loopback::LIMIT).and_then(|done| done.then(|| state.write()).transpose())

@@ -21,7 +21,56 @@ fn plain(place: Place) -> rma::Place {
     rma::Place { window: place.window.0, offset: place.offset }
 }
 
+/// The windows of a peer's last puts, each with its length, so that the next need no search.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Memo {
+    from: (u32, u64),
+    to: (u32, u64),
+    /// With the offset that a signal must lie below.
+    signal: (u32, u64),
+}
+
+impl Memo {
+    /// Passes a put that lies well inside them, with nothing unusual about it.
+    #[inline(always)]
+    pub fn put(&self, Put { from, to, len, signal }: Put) -> Option<Operation> {
+        let is_inside = |place: Place, (window, end)| {
+            place.window.0 == window && place.offset.checked_add(len as u64).is_some_and(|it| it < end)
+        };
+        let len = u32::try_from(len).ok().filter(|&len| len < SPLIT_AT)?;
+        if len > 0 && !(is_inside(from, self.from) && is_inside(to, self.to)) {
+            return None;
+        }
+        let transfer = Transfer { local: plain(from), remote: plain(to), len };
+        let Some(Signal { at, add, strong }) = signal else {
+            return Some(Operation { kind: Kind::Put, transfer, add: Add::default() });
+        };
+        if at.window.0 != self.signal.0 || at.offset >= self.signal.1 || !at.offset.is_multiple_of(8) {
+            return None;
+        }
+        Some(Operation {
+            kind: if strong { Kind::Strong } else { Kind::Weak },
+            transfer,
+            add: Add::new(plain(at), add),
+        })
+    }
+}
+
 impl Checker<'_> {
+    /// Notes the windows of a put that has passed.
+    pub fn note(&self, Put { from, to, len, signal }: Put, memo: &mut Memo) {
+        let theirs = |Place { window, .. }| {
+            (window.0, self.windows.get(window.0).and_then(|it| it.part(self.peer)).map_or(0, |it| it.len))
+        };
+        if len > 0 {
+            memo.from = (from.window.0, self.windows.get(from.window.0).map_or(0, |it| it.ours.len));
+            memo.to = theirs(to);
+        }
+        if let Some((window, len)) = signal.map(|it| theirs(it.at)) {
+            memo.signal = (window, len.saturating_sub(7).min(Add::REACH));
+        }
+    }
+
     #[inline(always)]
     pub fn put(&self, Put { from, to, len, signal }: Put) -> Result<Operation> {
         let (transfer, reaches_an_end) = self.transfer("put", from, to, len)?;
@@ -37,7 +86,7 @@ impl Checker<'_> {
     #[inline]
     pub fn get(&self, Get { from, to, len }: Get) -> Result<Operation> {
         Ok(Operation {
-            kind: Kind::Get,
+            kind: if len == 0 { Kind::Put } else { Kind::Get },
             transfer: self.transfer("get", to, from, len)?.0,
             add: Add::default(),
         })

@@ -6,6 +6,7 @@ use braid_protocol::rma::Operation;
 use nccl_plugin_api::{Error, Result};
 
 use super::Ticket;
+use super::check::Memo;
 use super::load::{Batches, Half};
 use crate::link::{LinkEnd, Load, Open};
 use crate::setup::Message;
@@ -20,11 +21,24 @@ pub(super) struct Outgoing {
     /// How many of its operations have not reached the link yet.
     pub held: u32,
     is_listed: bool,
+    /// Operations that the link gets at the next pass, and their bytes.
+    fresh: Vec<Operation>,
+    fresh_bytes: u64,
+    pub memo: Memo,
 }
 
 impl Outgoing {
     pub fn new(link: Open<Batches>) -> Self {
-        Self { link, issued: 0, done: 0, held: 0, is_listed: false }
+        Self {
+            link,
+            issued: 0,
+            done: 0,
+            held: 0,
+            is_listed: false,
+            fresh: Vec::new(),
+            fresh_bytes: 0,
+            memo: Memo::default(),
+        }
     }
 
     /// Counts an operation, and lists the peer as `busy`.
@@ -37,16 +51,19 @@ impl Outgoing {
         self.issued - 1
     }
 
+    /// Starts and counts an operation, if that takes no more than a copy.
     #[inline(always)]
-    pub fn start(&self, operation: Operation) {
-        self.link.with_end(
-            #[inline(always)]
-            |end| {
-                if let Half::Origin(origin) = &mut end.core {
-                    origin.start(operation);
-                }
-            },
-        );
+    pub fn issue_quickly(&mut self, operation: Operation) -> Option<Ticket> {
+        (self.is_listed && self.held == 0 && self.fresh.len() < self.fresh.capacity()).then_some(())?;
+        self.start(operation);
+        self.issued += 1;
+        Some(self.issued - 1)
+    }
+
+    #[inline(always)]
+    pub fn start(&mut self, operation: Operation) {
+        self.fresh_bytes += u64::from(operation.transfer.len);
+        self.fresh.push(operation);
     }
 
     /// Tells whether every operation is done. Unless that is a no, the peer is to be taken off the list.
@@ -56,6 +73,9 @@ impl Outgoing {
             #[inline(always)]
             |end| {
                 let Half::Origin(origin) = &mut end.core else { return Ok(true) };
+                if !self.fresh.is_empty() {
+                    origin.start(&mut self.fresh, std::mem::take(&mut self.fresh_bytes));
+                }
                 // Acknowledgements on the socket should not wait for the keeper.
                 if end.wires.socket.is_waiting() {
                     end.wires.readable = true;
@@ -73,7 +93,7 @@ impl Outgoing {
 
     pub fn uses(&self, window: u32) -> bool {
         let uses = |end: &mut LinkEnd<Batches>| matches!(&end.core, Half::Origin(origin) if origin.unfinished().any(|it| it.lies_in(window)));
-        self.link.with_end(uses) == Some(true)
+        self.fresh.iter().any(|it| it.lies_in(window)) || self.link.with_end(uses) == Some(true)
     }
 
     pub fn lose_memory(&self) {

@@ -6,30 +6,34 @@ use std::time::{Duration, Instant};
 use braid_protocol::link::Failure;
 use braid_protocol::rma::{Kind, Operation};
 use nccl_plugin_api::{Error, ErrorKind, Result};
-use parking_lot::{Mutex, MutexGuard};
 
 use super::check::Checker;
 use super::ends::{Incoming, Outgoing};
 use super::held::Held;
 use super::hub::Hub;
 use super::mesh::Pair;
+use super::roll::Pause;
 use super::window::Windows;
 use super::{Get, Put, Ticket, Window};
+use crate::latch::{Latch, LatchGuard};
 
-/// Dropping it closes its links, without waiting for any peer.
+/// How long closing waits for operations. A kernel may end without a flush while its peer waits for its last signal.
+const LAST_CALL: Duration = Duration::from_secs(1);
+
+/// Dropping it closes its links, and waits only briefly for operations that are unfinished.
 pub struct Lane(Arc<Track>);
 
 /// One thread's hold on a lane.
 pub struct Pass<'lane> {
     track: &'lane Track,
-    state: MutexGuard<'lane, State>,
+    state: LatchGuard<'lane, State>,
 }
 
 /// A lane, as its team and the stand-in see it.
 pub(super) struct Track {
     hub: Arc<Hub>,
     copy_engines: bool,
-    state: Mutex<State>,
+    state: Latch<State>,
     failure: OnceLock<Error>,
     /// A peer's death, while no operation is waiting for it.
     bereavement: OnceLock<Error>,
@@ -43,8 +47,10 @@ struct State {
     busy: Vec<usize>,
     incoming: Vec<Incoming>,
     held: Held,
-    /// When the stand-in found that the owner had been by, unless it has been again since.
+    /// When the stand-in last found that the owner had been by.
     left_since: Option<Instant>,
+    /// Whether the owner has been by since the stand-in last looked.
+    is_visited: bool,
 }
 
 impl Lane {
@@ -55,7 +61,15 @@ impl Lane {
             incoming.push(Incoming::new(pair.peer, pair.incoming));
         }
         let (windows, busy, held, failure, bereavement) = Default::default();
-        let state = Mutex::new(State { windows, outgoing, busy, incoming, held, left_since: None });
+        let state = Latch::new(State {
+            windows,
+            outgoing,
+            busy,
+            incoming,
+            held,
+            left_since: None,
+            is_visited: false,
+        });
         let track = Arc::new(Track { hub: hub.clone(), copy_engines, state, failure, bereavement });
         let windows = hub.windows.lock();
         track.set_windows(&windows);
@@ -66,8 +80,13 @@ impl Lane {
     #[inline(always)]
     pub fn lock(&self) -> Pass<'_> {
         let mut pass = self.0.pass();
-        pass.state.left_since = None;
+        pass.state.is_visited = true;
         pass
+    }
+
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<Pass<'_>> {
+        Some(Pass { track: &self.0, state: self.0.state.try_lock()? })
     }
 
     /// What has gone wrong for good. Any thread may ask.
@@ -86,29 +105,39 @@ impl Pass<'_> {
     /// Queues a put for the next [`progress`](Self::progress). Once it is done, its source may be reused.
     #[inline(always)]
     pub fn put(&mut self, peer: usize, put: Put) -> Result<Ticket> {
-        let operation = self.checker(peer).put(put)?;
-        if self.track.copy_engines || peer == self.track.hub.rank {
-            return self.put_nearby(peer, operation);
-        }
-        self.start(peer, operation, false)
+        self.quick_put(peer, put).map_or_else(|| self.put_anew(peer, put), Ok)
+    }
+
+    /// The same, if the put is like the last ones to a peer that is busy already.
+    #[inline(always)]
+    pub fn quick_put(&mut self, peer: usize, put: Put) -> Option<Ticket> {
+        let outgoing = self.state.outgoing.get_mut(peer)?.as_mut()?;
+        outgoing.issue_quickly(outgoing.memo.put(put)?)
     }
 
     #[inline(never)]
-    fn put_nearby(&mut self, peer: usize, mut operation: Operation) -> Result<Ticket> {
-        let (hub, state, transfer) = (&self.track.hub, &mut *self.state, operation.transfer);
-        let target = state.windows.get(transfer.remote.window);
+    fn put_anew(&mut self, peer: usize, put: Put) -> Result<Ticket> {
+        let (hub, state) = (&*self.track.hub, &mut *self.state);
+        let checker = Checker { hub, windows: &state.windows, peer };
+        let mut operation = checker.put(put)?;
+        let transfer = operation.transfer;
         // This is how NCCL asks that all earlier writes be pushed into the GPU.
-        let is_flush = peer == hub.rank && target.is_some_and(|entry| entry.is_strict);
+        let is_flush =
+            peer == hub.rank && state.windows.get(transfer.remote.window).is_some_and(|it| it.is_strict);
         if peer == hub.rank && transfer.local == transfer.remote {
             operation.transfer.len = 0;
         }
-        if let Some(Some(outgoing)) = state.outgoing.get_mut(peer)
-            && self.track.copy_engines
-            && operation.transfer.len > 0
-            && state.held.hold_copy(peer, operation, &state.windows, hub)
-        {
-            outgoing.held += 1;
-            return Ok(outgoing.issue(peer, &mut state.busy));
+        if let Some(Some(outgoing)) = state.outgoing.get_mut(peer) {
+            if self.track.copy_engines
+                && operation.transfer.len > 0
+                && state.held.hold_copy(peer, operation, &state.windows, hub)
+            {
+                outgoing.held += 1;
+                return Ok(outgoing.issue(peer, &mut state.busy));
+            }
+            if peer != hub.rank {
+                checker.note(put, &mut outgoing.memo);
+            }
         }
         self.start(peer, operation, is_flush)
     }
@@ -157,7 +186,13 @@ impl Pass<'_> {
 
     #[inline(always)]
     pub fn is_done(&self, peer: usize, ticket: Ticket) -> bool {
-        matches!(self.state.outgoing.get(peer), Some(Some(outgoing)) if ticket < outgoing.done)
+        ticket < self.done(peer)
+    }
+
+    /// How many operations to a peer are done.
+    #[inline(always)]
+    pub fn done(&self, peer: usize) -> u64 {
+        self.state.outgoing.get(peer).and_then(Option::as_ref).map_or(0, |outgoing| outgoing.done)
     }
 
     /// Sends what is queued, takes in completions, and applies incoming signals. Tells whether there was any work.
@@ -235,6 +270,9 @@ impl Track {
     /// Makes a pass, if the owner has not been by for so long, and tells whether there was any work.
     pub fn drive_if_left(&self, absence: Duration) -> Option<bool> {
         let mut pass = Pass { track: self, state: self.state.try_lock()? };
+        if std::mem::take(&mut pass.state.is_visited) {
+            pass.state.left_since = None;
+        }
         let is_left = pass.state.left_since.get_or_insert_with(Instant::now).elapsed() >= absence;
         is_left.then(|| pass.progress() == Ok(true))
     }
@@ -242,6 +280,7 @@ impl Track {
     pub fn set_windows(&self, windows: &Windows) {
         let state = &mut *self.state.lock();
         state.windows = windows.clone();
+        state.outgoing.iter_mut().flatten().for_each(|it| it.memo = Default::default());
         let outgoing = state.outgoing.iter().flatten().map(|it| &it.link);
         for link in outgoing.chain(state.incoming.iter().map(|it| &it.link)) {
             link.with_end(|end| end.wires.load.windows = windows.clone());
@@ -268,7 +307,28 @@ impl Track {
         }
     }
 
+    /// Gives what was started a moment to finish.
+    fn drain(&self) {
+        let (started, mut pause) = (Instant::now(), Pause::new());
+        loop {
+            let mut pass = self.pass();
+            if pass.state.busy.is_empty() || pass.progress().is_err() {
+                return;
+            }
+            let Some(peer) = pass.state.busy.first() else { return };
+            if started.elapsed() >= LAST_CALL {
+                return log::warn!(
+                    "{}: a context is closing with operations for rank {peer} unfinished, as in an abort; they are dropped",
+                    self.hub
+                );
+            }
+            drop(pass);
+            pause.take();
+        }
+    }
+
     pub fn close(&self) {
+        self.drain();
         let state = &mut *self.state.lock();
         if state.outgoing.is_empty() {
             return;

@@ -31,7 +31,7 @@ pub(crate) enum Half {
 }
 
 impl Batches {
-    #[inline]
+    #[inline(always)]
     pub(super) fn hand_over_signals(&mut self) {
         if !self.due.is_empty() {
             self.hub.apply(std::mem::take(&mut self.dirty), &mut self.due);

@@ -27,11 +27,14 @@ impl StandIn {
     }
 }
 
-fn stand_in(hub: &Hub, stop: &AtomicBool) {
+fn stand_in(hub: &Arc<Hub>, stop: &AtomicBool) {
     let mut pause = WATCHING;
     while !stop.load(Ordering::Relaxed) {
         std::thread::park_timeout(pause);
-        pause = match hub.live_lanes().iter().map(|lane| lane.drive_if_left(WATCHING)).max().flatten() {
+        let lanes = hub.live_lanes();
+        // Signals can outlast the last lane, and other teams may be waiting for their round to end.
+        let orphans = (lanes.is_empty() && hub.keep_applying()).then_some(true);
+        pause = match lanes.iter().map(|lane| lane.drive_if_left(WATCHING)).max().unwrap_or(orphans) {
             None => WATCHING,
             Some(true) => SHORTEST,
             Some(false) => (pause * 2).min(LONGEST),

@@ -30,7 +30,7 @@ pub struct Listener {
     door: Option<Door>,
 }
 
-/// Dropping it closes its lanes and windows, without waiting for any peer.
+/// Dropping it closes its lanes and windows.
 pub struct Team {
     hub: Arc<Hub>,
     device: usize,

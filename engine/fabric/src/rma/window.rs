@@ -1,6 +1,6 @@
 //! A team's windows: where each lies on every rank, and the keys that open it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -43,6 +43,8 @@ pub(super) struct Entry {
     pub offered: Extent,
     /// Whether the CPU may touch it.
     pub is_host: bool,
+    /// Some host memory is only for GPUs to touch, but a read of it pushes nothing into one.
+    is_on_gpu: bool,
     pub is_strict: bool,
     pub never_reset: AtomicBool,
     /// Whether another team has a window on the same memory.
@@ -97,6 +99,7 @@ impl Entry {
             ours: extent(|it| it.region.local_key),
             offered: extent(|it| it.region.remote_key),
             is_host,
+            is_on_gpu: kind == MemoryKind::Device,
             is_strict,
             never_reset: false.into(),
             is_shared: false.into(),
@@ -125,7 +128,7 @@ impl Windows {
         self.by_number.get(number as usize)?.as_ref()
     }
 
-    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> + Clone {
         self.by_number.iter().flatten()
     }
 
@@ -151,8 +154,9 @@ impl Windows {
 
     /// A byte to read through a port, which pushes its earlier writes home: in device memory, if there is any.
     pub fn flush_stop(&self, port: usize) -> Option<(&Entry, Stop)> {
-        let entry =
-            self.all().find(|it| it.is_host != self.has_device_memory && it.ours.key(port).is_some())?;
+        let usable =
+            self.all().filter(|it| it.is_host != self.has_device_memory && it.ours.key(port).is_some());
+        let entry = usable.clone().find(|it| it.is_on_gpu).or_else(|| usable.min_by_key(|it| it.number))?;
         Some((entry, Stop { region: entry.number, address: entry.ours.address, len: 1 }))
     }
 }
@@ -162,11 +166,21 @@ impl Windows {
 pub(crate) struct Overlaps {
     /// Each with its team.
     windows: Mutex<Vec<(usize, Weak<Entry>)>>,
-    is_taken: Arc<AtomicBool>,
+    line: Arc<Mutex<Line>>,
 }
 
-/// The right to add to signals in shared windows.
-pub(super) struct Turn(Arc<AtomicBool>);
+/// The turns that have been asked for and are not over, in order.
+#[derive(Default)]
+struct Line {
+    numbers: VecDeque<u64>,
+    last: u64,
+}
+
+/// A place in the line for the right to add to signals in shared windows.
+pub(super) struct Turn {
+    line: Arc<Mutex<Line>>,
+    number: u64,
+}
 
 impl Overlaps {
     pub(super) fn note(&self, team: usize, entry: &Arc<Entry>) {
@@ -186,13 +200,38 @@ impl Overlaps {
         windows.push((team, Arc::downgrade(entry)));
     }
 
-    pub(super) fn take_turn(&self) -> Option<Turn> {
-        (!self.is_taken.swap(true, Ordering::Acquire)).then(|| Turn(self.is_taken.clone()))
+    pub(super) fn line_up(&self) -> Turn {
+        let mut line = self.line.lock();
+        let number = line.last + 1;
+        line.last = number;
+        line.numbers.push_back(number);
+        Turn { line: self.line.clone(), number }
+    }
+}
+
+impl Turn {
+    pub fn has_come(&self) -> bool {
+        self.line.lock().numbers.front() == Some(&self.number)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.store(false, Ordering::Release);
+        self.line.lock().numbers.retain(|&number| number != self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_team_that_asks_again_at_once_goes_behind_one_that_waits() {
+        let overlaps = Overlaps::default();
+        let (busy, gone, waiting) = (overlaps.line_up(), overlaps.line_up(), overlaps.line_up());
+        assert!(busy.has_come() && !waiting.has_come());
+        drop((busy, gone));
+        let again = overlaps.line_up();
+        assert!(waiting.has_come() && !again.has_come());
     }
 }

@@ -1,12 +1,12 @@
 //! Batches and manifests, on a link's wires.
 
 use braid_ffi::verbs::{Local, Remote};
-use braid_protocol::rma::{Add, Manifest, OriginWire, TargetWire, Transfer};
+use braid_protocol::rma::{Add, Manifest, Operation, OriginWire, TargetWire, Transfer};
 use braid_protocol::{Outlet, StrandId};
 
 use super::applier::add_in_host_memory;
 use super::load::Batches;
-use crate::link::{Slot, Wires};
+use crate::link::Wires;
 use crate::rdma::Strand;
 
 impl Outlet for Wires<Batches> {
@@ -28,12 +28,31 @@ impl Outlet for Wires<Batches> {
 }
 
 impl OriginWire for Wires<Batches> {
-    #[inline(always)]
-    fn transfer(&mut self, id: StrandId, is_get: bool, transfer: Transfer) {
-        let Some(slot) = self.slots.get_mut(usize::from(id)) else { return self.load.parcels.pack(transfer) };
-        match (self.load.resolve(transfer, slot), &mut slot.strand) {
-            (Some((local, remote)), Some(strand)) => strand.transfer(is_get, local, remote),
-            _ => slot.lacks_keys(),
+    #[inline(never)]
+    fn transfer(&mut self, id: StrandId, is_get: bool, operations: &[Operation]) {
+        let mut transfers = operations.iter().map(|it| &it.transfer).filter(|it| it.len > 0);
+        let Some(slot) = self.slots.get_mut(usize::from(id)) else {
+            return transfers.for_each(|&transfer| self.load.parcels.pack(transfer));
+        };
+        let mut next = transfers.next();
+        while let Some(mut transfer) = next {
+            let (Some(bases), Some(strand)) = (self.load.resolve(transfer, slot.ports), &mut slot.strand)
+            else {
+                return slot.lacks_keys();
+            };
+            // Most transfers lie in the windows of the one before.
+            let windows = |it: &Transfer| (it.local.window, it.remote.window);
+            let these = windows(transfer);
+            next = strand.transfer(is_get, |queue| {
+                loop {
+                    let (local, remote) = bases.locate(transfer);
+                    queue.add(local, remote);
+                    match transfers.next() {
+                        Some(next) if windows(next) == these => transfer = next,
+                        other => return other,
+                    }
+                }
+            });
         }
     }
 
@@ -46,21 +65,37 @@ impl OriginWire for Wires<Batches> {
     }
 }
 
+/// Where two windows start, with their keys on one strand.
+struct Bases {
+    local: Remote,
+    remote: Remote,
+    /// The longest transfer that may be copied into its request.
+    readable: u32,
+}
+
 impl Batches {
-    /// The lane has checked both ranges.
     #[inline(always)]
-    fn resolve(&self, Transfer { local, remote, len }: Transfer, slot: &Slot) -> Option<(Local, Remote)> {
+    fn resolve(&self, Transfer { local, remote, .. }: &Transfer, ports: [usize; 2]) -> Option<Bases> {
         let (here, there) =
             (self.windows.get(local.window)?, self.windows.get(remote.window)?.part(self.peer)?);
-        let mut near = Local::new(here.ours.address + local.offset, len, here.ours.key(slot.ports[0])?);
-        if len <= Strand::INLINE_BYTES && here.is_host {
+        Some(Bases {
+            local: Remote { address: here.ours.address, key: here.ours.key(ports[0])? },
+            remote: Remote { address: there.address, key: there.key(ports[1])? },
+            readable: if here.is_host { Strand::INLINE_BYTES } else { 0 },
+        })
+    }
+}
+
+impl Bases {
+    /// The lane has checked both ranges.
+    #[inline(always)]
+    fn locate(&self, &Transfer { local, remote, len }: &Transfer) -> (Local, Remote) {
+        let mut near = Local::new(self.local.address + local.offset, len, self.local.key);
+        if len <= self.readable {
             // SAFETY: it lies in a host window, and the request is posted before this copy of the windows can go.
             near = unsafe { near.readable() };
         }
-        Some((
-            near,
-            Remote { address: there.address.wrapping_add(remote.offset), key: there.key(slot.ports[1])? },
-        ))
+        (near, Remote { address: self.remote.address.wrapping_add(remote.offset), ..self.remote })
     }
 }
 

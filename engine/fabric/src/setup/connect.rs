@@ -68,7 +68,7 @@ impl Connecting {
         let opened = Opening::poll(&mut self.opening, overdue(self.started, settings, "the strands"))?;
         Ok(opened.map(|open| {
             let registrar = Registrar(open.joint.clone());
-            Connection::Link(link::Sender(open), registrar)
+            Connection::Link(link::Sender::new(open), registrar)
         }))
     }
 }

@@ -206,6 +206,8 @@ pub struct Link {
     carriers: Vec<StrandId>,
     /// The first carrier, unless that is the socket.
     lead: Option<StrandId>,
+    /// Whether that is the first strand, and no other is live.
+    has_only_first: bool,
     /// Counts changes to those lists.
     generation: u64,
     losses: Vec<Loss>,
@@ -247,6 +249,7 @@ impl Link {
             live: Vec::new(),
             carriers: Vec::new(),
             lead: None,
+            has_only_first: false,
             generation: 0,
             losses: Vec::new(),
             last_tended: None,
@@ -336,6 +339,12 @@ impl Link {
         self.lead
     }
 
+    /// Whether a poll of the first strand shows all that there is to see.
+    #[inline(always)]
+    pub(crate) fn is_simple(&self) -> bool {
+        self.has_only_first && !self.urgent
+    }
+
     #[inline]
     pub(crate) fn generation(&self) -> u64 {
         self.generation
@@ -350,6 +359,20 @@ impl Link {
     #[inline]
     pub(crate) fn progressed(&mut self) {
         self.pathless = 0;
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_arrivals(&mut self, id: StrandId, pieces: u64, bytes: u64) {
+        self.strand(id).arrivals += pieces;
+        self.count_deliveries(id, pieces, bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_deliveries(&mut self, id: StrandId, pieces: u64, bytes: u64) {
+        let counters = self.count(id);
+        counters.pieces += pieces;
+        counters.bytes += bytes;
+        self.progressed();
     }
 
     pub(crate) fn tell(&mut self, message: Control) {
@@ -375,13 +398,7 @@ impl Link {
             match event {
                 Event::Acked(position) => traffic.acked(self, id, position, wire),
                 Event::Arrived(piece) => match traffic.arrived(id, piece, wire) {
-                    Ok(len) => {
-                        let strand = self.strand(id);
-                        strand.arrivals += 1;
-                        strand.counters.pieces += 1;
-                        strand.counters.bytes += u64::from(len);
-                        self.progressed();
-                    }
+                    Ok(len) => self.count_arrivals(id, 1, len.into()),
                     Err(failure) => return self.fail(failure, wire),
                 },
                 event => {
@@ -413,6 +430,7 @@ impl Link {
         self.carriers.clear();
         self.carriers.extend(self.live.iter().filter(|id| Some(standing(id)) == best));
         self.lead = self.carriers.first().copied().filter(|id| of(id).role != Role::Socket);
+        self.has_only_first = self.lead == Some(0) && self.live.len() == 1;
         self.generation += 1;
     }
 }

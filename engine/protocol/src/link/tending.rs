@@ -80,6 +80,11 @@ impl Link {
             })
     }
 
+    /// Whether all that was posted has been acknowledged, so that only the heartbeat calls for tending.
+    pub(crate) fn is_at_rest(&self, wire: &impl Wire) -> bool {
+        !self.is_mending() && self.live.iter().map(|&id| wire.activity(id)).all(|it| it.posted == it.acked)
+    }
+
     fn poll_all<W: Wire>(&mut self, traffic: &mut impl Traffic<W>, wire: &mut W) {
         for id in self.ids() {
             if !matches!(self.strand(id).state, State::Idle | State::Fenced) {

@@ -2,11 +2,17 @@
 
 use std::collections::VecDeque;
 
-use super::{Buffer, BufferId, GROUP_SIZE, GROUPS, Offer, Piece, SendWire, Write, slot_of};
+use super::run::Run;
+use super::{
+    Buffer, BufferId, COPIES, FIRST, GROUP_SIZE, GROUPS, Offer, Piece, SendWire, Write, buffer_id, slot_of,
+};
 use crate::link::{Config, Failure, Link, Role, Traffic};
 use crate::schedule::Scheduler;
 use crate::schedule::pace::{GRAIN, WORTH_TIMING};
 use crate::{Cause, StrandId};
+
+/// Messages that have a buffer come first, by its id. Those that were taken early follow.
+pub(super) const MATCHED: usize = GROUPS * GROUP_SIZE;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Message {
@@ -20,23 +26,24 @@ pub(super) struct Message {
 
 #[derive(Clone, Copy)]
 struct Stretch {
-    id: BufferId,
+    /// Its message.
+    id: u16,
     offset: u32,
     len: u32,
 }
 
 /// What one strand carries in its present life.
 #[derive(Default)]
-struct Flights {
+pub(super) struct Flights {
     flying: VecDeque<(u64, Stretch)>,
-    acked: u64,
+    pub acked: u64,
 }
 
 pub(super) struct Outbox {
     pub offers: [[Offer; GROUP_SIZE]; GROUPS],
     /// For each slot, the group whose offers are all there.
     pub whole: [u64; GROUPS],
-    pub messages: [Message; GROUPS * GROUP_SIZE],
+    pub messages: [Message; MATCHED + COPIES],
     pub held: usize,
     /// Whether a send was turned away since the last tending.
     pub refused: bool,
@@ -44,10 +51,11 @@ pub(super) struct Outbox {
     pub backlog: u64,
     waiting: VecDeque<Stretch>,
     /// Whether anything waits for a strand or for a doorbell.
-    needs_pump: bool,
+    pub needs_pump: bool,
     /// Offers of a group that is coming by control messages. Keys change a whole group at a time.
     incoming: [Offer; GROUP_SIZE],
-    strands: Vec<Flights>,
+    pub strands: Vec<Flights>,
+    pub run: Run,
     pub scheduler: Scheduler,
     longest_tail: u32,
 }
@@ -61,7 +69,7 @@ impl Outbox {
         Self {
             offers: [[Offer::default(); GROUP_SIZE]; GROUPS],
             whole: [config.first_number.wrapping_sub(1); GROUPS],
-            messages: [Message::default(); GROUPS * GROUP_SIZE],
+            messages: [Message::default(); MATCHED + COPIES],
             held: 0,
             refused: false,
             backlog: 0,
@@ -69,38 +77,79 @@ impl Outbox {
             incoming: Default::default(),
             waiting: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
             strands: config.plan.iter().map(flights).collect(),
+            run: Run::new(config.first_number),
             scheduler: Scheduler::new(&config.plan),
             longest_tail: longest_tail.map_or(u32::MAX, |longest| longest.max(GRAIN)),
         }
     }
 
-    /// Takes a message in. It reaches the NIC at the next pump.
+    /// Whether it has no message but those of the run.
+    pub fn is_empty(&self) -> bool {
+        self.held == 0 && self.waiting.is_empty() && self.strands.iter().all(|it| it.flying.is_empty())
+    }
+
+    /// Ends the run. Its messages go on as ordinary ones, which no caller holds.
+    pub fn fold_run(&mut self) {
+        for (group, source, position) in self.run.messages() {
+            let id = buffer_id(slot_of(group), 0);
+            self.messages[usize::from(id)] = Message { source, group, unacked: 1, held: false };
+            let stretch = Stretch { id: id.into(), offset: 0, len: source.len };
+            self.strands[usize::from(FIRST)].flying.push_back((position, stretch));
+            self.scheduler.posted_untimed(FIRST, source.len);
+            self.needs_pump = true;
+        }
+        self.run.end();
+    }
+
+    /// The strand for a small message that has nothing to be decided.
     #[inline(always)]
-    pub fn accept(&mut self, id: BufferId, message: Message, link: &Link, wire: &mut impl SendWire) {
-        self.messages[usize::from(id)] = message;
+    pub fn only_strand(&self, len: u32, link: &Link, wire: &mut impl SendWire) -> Option<StrandId> {
+        let strand =
+            self.scheduler.only_strand(link).filter(|_| len < WORTH_TIMING && self.waiting.is_empty());
+        strand.filter(|&strand| wire.has_room(strand))
+    }
+
+    /// Takes a message in, for that strand or for whichever suits. It reaches the NIC at the next pump.
+    #[inline(always)]
+    pub fn accept(
+        &mut self,
+        (id, group): (BufferId, u64),
+        source: Buffer,
+        strand: Option<StrandId>,
+        wire: &mut impl SendWire,
+    ) {
+        self.messages[usize::from(id)] = Message { source, group, unacked: 1, held: true };
         self.held += 1;
         self.needs_pump = true;
-        let (stretch, source) = (Stretch { id, offset: 0, len: message.source.len }, message.source);
-        // A small message on a link with one strand has nothing to be decided.
-        match self
-            .scheduler
-            .only_strand(link)
-            .filter(|_| stretch.len < WORTH_TIMING && self.waiting.is_empty())
-        {
-            Some(strand) if wire.has_room(strand) => {
-                self.launch(strand, stretch, source, wire);
-                self.scheduler.posted_untimed(strand, stretch.len);
-            }
-            _ => {
-                self.backlog += u64::from(stretch.len);
-                self.waiting.push_back(stretch);
-            }
+        let stretch = Stretch { id: id.into(), offset: 0, len: source.len };
+        if let Some(strand) = strand {
+            self.launch(strand, stretch, source, wire);
+            self.scheduler.posted_untimed(strand, stretch.len);
+        } else {
+            self.backlog += u64::from(stretch.len);
+            self.waiting.push_back(stretch);
         }
+    }
+
+    /// Takes in a message that has no buffer yet, and sends its copy. That counts as payload only if it is used.
+    #[allow(clippy::cast_possible_truncation, reason = "there are few messages")]
+    pub fn accept_early(&mut self, place: usize, message: Message, strand: StrandId, position: u64) {
+        self.messages[MATCHED + place] = message;
+        self.held += 1;
+        self.needs_pump = true;
+        let stretch = Stretch { id: (MATCHED + place) as u16, offset: 0, len: 0 };
+        self.strands[usize::from(strand)].flying.push_back((position, stretch));
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, index: usize) {
+        self.messages[index].held = false;
+        self.held -= 1;
     }
 
     #[inline(always)]
     fn launch(&mut self, strand: StrandId, stretch: Stretch, source: Buffer, wire: &mut impl SendWire) {
-        let Stretch { id, offset, len } = stretch;
+        let (id, Stretch { offset, len, .. }) = (stretch.id.to_le_bytes()[0], stretch);
         let target = &self.offers[usize::from(id) / GROUP_SIZE][usize::from(id) % GROUP_SIZE];
         let position = wire
             .write(strand, Write { piece: Piece::new(id, offset, len, source.len), offset, source, target });
@@ -110,6 +159,7 @@ impl Outbox {
     #[inline]
     pub fn is_flying(&self, strand: StrandId) -> bool {
         !self.strands[usize::from(strand)].flying.is_empty()
+            || (strand == FIRST && !self.run.groups.is_empty())
     }
 
     /// Hands waiting stretches to strands, with one doorbell for each strand.
@@ -175,10 +225,7 @@ impl Outbox {
             message.unacked = message.unacked.saturating_sub(1);
         }
         if flights.acked > before {
-            let counters = link.count(strand);
-            counters.pieces += flights.acked - before;
-            counters.bytes += bytes;
-            link.progressed();
+            link.count_deliveries(strand, flights.acked - before, bytes);
         }
         bytes
     }
@@ -186,29 +233,33 @@ impl Outbox {
 
 impl<W: SendWire> Traffic<W> for Outbox {
     fn is_waiting(&mut self) -> bool {
-        std::mem::take(&mut self.refused) || self.held > 0
+        std::mem::take(&mut self.refused) || !self.is_empty() || !self.run.groups.is_empty()
     }
 
     #[inline]
     fn acked(&mut self, link: &mut Link, strand: StrandId, position: u64, wire: &mut W) {
+        if strand == FIRST {
+            self.strands[usize::from(strand)].acked += self.run.land(position, link);
+        }
         let bytes = self.land(link, strand, |at, _| at <= position);
         self.scheduler.acked(strand, bytes, self.backlog, wire);
     }
 
     fn offered(&mut self, offer: Offer) -> Result<(), Failure> {
-        if offer.index >= offer.count || usize::from(offer.count) > GROUP_SIZE {
+        if offer.index >= offer.count.max(1) || usize::from(offer.count) > GROUP_SIZE {
             return Err(Failure::Protocol("an offer lies outside its group"));
         }
         let slot = slot_of(offer.group);
         self.incoming[usize::from(offer.index)] = offer;
         // The same group may come again with new keys. An older one has been filled meanwhile.
-        if offer.index + 1 == offer.count && offer.group.wrapping_sub(self.whole[slot]).cast_signed() >= 0 {
+        if offer.index + 1 >= offer.count && offer.group.wrapping_sub(self.whole[slot]).cast_signed() >= 0 {
             (self.offers[slot], self.whole[slot]) = (self.incoming, offer.group);
         }
         Ok(())
     }
 
     fn fenced(&mut self, link: &mut Link, strand: StrandId, arrivals: u64) -> Result<(), Failure> {
+        self.fold_run();
         let flights = &self.strands[usize::from(strand)];
         let unacknowledged = arrivals.checked_sub(flights.acked).ok_or(Failure::Vanished(strand))?;
         if unacknowledged > flights.flying.len() as u64 {
@@ -218,6 +269,11 @@ impl<W: SendWire> Traffic<W> for Outbox {
         let flights = &mut self.strands[usize::from(strand)];
         flights.acked = 0;
         while let Some((_, stretch)) = flights.flying.pop_back() {
+            if let Some(early) = usize::from(stretch.id).checked_sub(MATCHED) {
+                let message = &mut self.messages[MATCHED + early];
+                message.unacked = message.unacked.saturating_sub(1);
+                continue;
+            }
             link.count(strand).resent_bytes += u64::from(stretch.len);
             self.backlog += u64::from(stretch.len);
             self.waiting.push_front(stretch);

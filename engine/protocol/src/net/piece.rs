@@ -22,9 +22,16 @@ pub enum Part {
     Last {
         offset: u32,
     },
+    /// A whole message, sent ahead. In place of a buffer it names the low bits of its group.
+    Copy {
+        tag: u32,
+    },
 }
 
 impl Piece {
+    /// A copy's tag lies below this.
+    pub const TAGS: u32 = 1 << VALUE_BITS;
+
     #[inline]
     pub fn new(buffer: BufferId, offset: u32, len: u32, total: u32) -> Self {
         let part = match (offset, offset + len == total) {
@@ -35,28 +42,29 @@ impl Piece {
         Self { buffer, len, part }
     }
 
-    /// A last piece has no room for its length, so its mark must travel in the same write as its bytes.
+    /// A last piece or a copy has no room for its length, so its mark must travel in the same write as its bytes.
     #[inline]
     pub fn mark(self) -> u32 {
         let (kind, value) = match self.part {
             Part::Whole => (0, self.len),
             Part::Inner => (1, self.len),
             Part::Last { offset } => (2, offset / GRAIN),
+            Part::Copy { tag } => (3, tag),
         };
         u32::from(self.buffer) << 24 | kind << VALUE_BITS | value
     }
 
     /// `written` is the length of the write that carried the mark.
     #[inline]
-    pub fn from_mark(mark: u32, written: u32) -> Option<Self> {
+    pub fn from_mark(mark: u32, written: u32) -> Self {
         let value = mark & ((1 << VALUE_BITS) - 1);
         let (len, part) = match mark >> VALUE_BITS & 3 {
             0 => (value, Part::Whole),
             1 => (value, Part::Inner),
             2 => (written, Part::Last { offset: value * GRAIN }),
-            _ => return None,
+            _ => (written, Part::Copy { tag: value }),
         };
-        Some(Self { buffer: mark.to_be_bytes()[0], len, part })
+        Self { buffer: mark.to_be_bytes()[0], len, part }
     }
 }
 
@@ -73,7 +81,9 @@ mod tests {
             [(0, 0, 0), (0, longest, longest), (512, longest, total), (last, total - last, total)]
         {
             let piece = Piece::new(255, offset, len, total);
-            assert_eq!(Piece::from_mark(piece.mark(), len), Some(piece));
+            assert_eq!(Piece::from_mark(piece.mark(), len), piece);
         }
+        let copy = Piece { buffer: 255, len: 9, part: Part::Copy { tag: Piece::TAGS - 1 } };
+        assert_eq!(Piece::from_mark(copy.mark(), 9), copy);
     }
 }

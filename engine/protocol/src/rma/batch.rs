@@ -2,8 +2,6 @@
 //!
 //! The same start and limits give the same batch, so one that a fence returns is simply cut again.
 
-use std::collections::VecDeque;
-
 use super::{Kind, Manifest, Operation, OriginWire, PARTS};
 use crate::StrandId;
 use crate::schedule::cut;
@@ -43,59 +41,100 @@ pub(super) struct Batch {
 /// Operations that are not done.
 #[derive(Default)]
 pub(super) struct Queue {
-    pub operations: VecDeque<Operation>,
-    /// How many came before them.
+    /// Those before `first` are done, and wait to be removed together.
+    operations: Vec<Operation>,
+    first: usize,
+    /// How many have ever been done.
     pub done: u64,
     manifest: Manifest,
 }
 
 impl Queue {
     #[inline]
+    pub fn unfinished(&self) -> &[Operation] {
+        &self.operations[self.first..]
+    }
+
+    #[inline]
     pub fn accepted(&self) -> u64 {
-        self.done + self.operations.len() as u64
+        self.done + (self.operations.len() - self.first) as u64
+    }
+
+    /// Takes every operation out of `more`.
+    #[inline]
+    pub fn append(&mut self, more: &mut Vec<Operation>) {
+        if self.operations.is_empty() {
+            std::mem::swap(&mut self.operations, more);
+        } else {
+            self.operations.append(more);
+        }
+    }
+
+    #[inline]
+    #[allow(clippy::cast_possible_truncation, reason = "they lie in the queue")]
+    pub fn finish_up_to(&mut self, done: u64) {
+        (self.first, self.done) = (self.first + (done - self.done) as usize, done);
+        if 2 * self.first >= self.operations.len() {
+            self.operations.drain(..std::mem::take(&mut self.first));
+        }
     }
 
     /// Cuts a batch, queues it on a strand that has room, and gives its position there too.
+    ///
+    /// It is a piece of one operation, or else as many whole ones as fit.
     #[inline(always)]
     #[allow(clippy::cast_possible_truncation, reason = "both lie in the queue")]
     pub fn launch(&mut self, order: Order, strand: StrandId, wire: &mut impl OriginWire) -> (Batch, u64) {
-        let (first, horizon) =
-            ((order.start.operations - self.done) as usize, (order.horizon - self.done) as usize);
-        let is_get = self.operations[first].kind == Kind::Get;
-        let (mut end, mut bytes, mut has_head) = (order.start, 0, false);
-        let mut needs = order.after_head;
+        let index = |count: u64| self.first + (count - self.done) as usize;
+        let (first, before) = (index(order.start.operations), order.start.offset);
+        let (mut operations, piece) =
+            (&self.operations[first..index(order.horizon).min(first + PARTS)], &mut [self.operations[first]]);
+        let (is_get, mut budget, mut end) = (piece[0].kind == Kind::Get, order.budget, Cursor::default());
+        if before > 0 || piece[0].transfer.len > budget {
+            end.offset = cut_piece(&mut piece[0], before, budget);
+            (operations, budget) = (piece, u32::MAX);
+        }
+
+        let (mut room, mut has_head, mut waits) = (budget, false, false);
         self.manifest.clear();
-        for operation in self.operations.range(first..horizon.min(first + PARTS)) {
-            let (mut transfer, before) = (operation.transfer, end.offset);
-            transfer.len -= before;
-            transfer.local.offset += u64::from(before);
-            transfer.remote.offset += u64::from(before);
-            let fits = u64::from(bytes) + u64::from(transfer.len) <= order.budget.into();
-            if (operation.kind == Kind::Get) != is_get || !(fits || bytes == 0) {
-                break;
-            }
-            if !fits && cut(transfer.len, order.budget.max(SMALLEST_PIECE)) < transfer.len {
-                transfer.len = cut(transfer.len, order.budget.max(SMALLEST_PIECE));
-                wire.transfer(strand, is_get, transfer);
-                (bytes, end.offset) = (transfer.len, before + transfer.len);
-                break;
-            }
+        let fits = |operation: &&Operation| {
+            let Some(left) = room.checked_sub(operation.transfer.len) else { return false };
             match operation.kind {
+                kind if (kind == Kind::Get) != is_get => return false,
                 Kind::Get | Kind::Put => {}
                 Kind::Head => has_head = true,
-                _ if !self.manifest.list(operation.add) => break,
+                _ if !self.manifest.list(operation.add) => return false,
+                Kind::Strong => waits = true,
                 // A signal with no payload of its own may belong to any earlier put.
-                Kind::Weak if before == 0 && transfer.len > 0 && !has_head => {}
-                Kind::Weak | Kind::Strong => needs = order.number,
+                Kind::Weak => waits |= before > 0 || operation.transfer.len == 0 || has_head,
             }
-            if transfer.len > 0 {
-                wire.transfer(strand, is_get, transfer);
-            }
-            bytes += transfer.len;
-            end = Cursor { operations: end.operations + 1, offset: 0 };
-        }
-        (self.manifest.number, self.manifest.needs) = (order.number, needs);
-        let position = wire.seal(strand, (!is_get).then_some(&self.manifest), bytes);
-        (Batch { order, end, bytes, is_get, has_head, landed: false }, position)
+            room = left;
+            true
+        };
+        let operations = &operations[..operations.iter().take_while(fits).count()];
+        end.operations = order.start.operations + if end.offset == 0 { operations.len() as u64 } else { 0 };
+
+        wire.transfer(strand, is_get, operations);
+        (self.manifest.number, self.manifest.needs) =
+            (order.number, if waits { order.number } else { order.after_head });
+        let position = wire.seal(strand, (!is_get).then_some(&self.manifest), budget - room);
+        (Batch { order, end, bytes: budget - room, is_get, has_head, landed: false }, position)
     }
+}
+
+/// Makes an operation into its piece that follows `before` bytes. Gives where that ends, unless it is the last.
+#[inline(never)]
+fn cut_piece(operation: &mut Operation, before: u32, budget: u32) -> u32 {
+    let transfer = &mut operation.transfer;
+    let rest = transfer.len - before;
+    transfer.local.offset += u64::from(before);
+    transfer.remote.offset += u64::from(before);
+    transfer.len = cut(rest, budget.max(SMALLEST_PIECE));
+    if transfer.len == rest {
+        return 0;
+    }
+    if operation.kind != Kind::Get {
+        operation.kind = Kind::Put;
+    }
+    before + transfer.len
 }

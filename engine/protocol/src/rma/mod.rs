@@ -39,6 +39,7 @@ pub struct Transfer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// Never empty, since a batch of empty gets would have nothing to be acknowledged.
     Get,
     Put,
     /// A put that may be the first part of a larger one, whose signal comes with a later part.
@@ -65,8 +66,8 @@ impl Operation {
 }
 
 pub trait OriginWire: Outlet {
-    /// Queues a transfer that is not empty. A strand with room takes a whole batch.
-    fn transfer(&mut self, strand: StrandId, is_get: bool, transfer: Transfer);
+    /// Queues the transfers that are not empty. A strand with room takes a whole batch.
+    fn transfer(&mut self, strand: StrandId, is_get: bool, operations: &[Operation]);
 
     /// Ends a batch of so many bytes, and gives its position. Gets have no manifest.
     fn seal(&mut self, strand: StrandId, manifest: Option<&Manifest>, bytes: u32) -> u64;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::batch::{Batch, Cursor, Order, Queue};
-use super::{Kind, Operation, OriginWire};
+use super::{Operation, OriginWire};
 use crate::link::{Config, Failure, Flow, Link, Traffic};
 use crate::net::LONGEST_PIECE;
 use crate::schedule::Scheduler;
@@ -63,15 +63,11 @@ impl Origin {
         Self { link: Link::new(config, true), outbox, polls: 0 }
     }
 
-    /// Queues an operation for the next [`progress`](Self::progress). None is ever refused.
+    /// Queues every operation of `more`, which have so many bytes, for the next [`progress`](Self::progress).
     #[inline(always)]
-    pub fn start(&mut self, mut operation: Operation) {
-        // A batch of gets with no bytes would have nothing to be acknowledged.
-        if operation.kind == Kind::Get && operation.transfer.len == 0 {
-            operation.kind = Kind::Put;
-        }
-        self.outbox.backlog += u64::from(operation.transfer.len);
-        self.outbox.queue.operations.push_back(operation);
+    pub fn start(&mut self, more: &mut Vec<Operation>, bytes: u64) {
+        self.outbox.backlog += bytes;
+        self.outbox.queue.append(more);
     }
 
     /// How many operations are done. They end in order.
@@ -85,7 +81,7 @@ impl Origin {
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &Operation> {
-        self.outbox.queue.operations.iter()
+        self.outbox.queue.unfinished().iter()
     }
 
     /// Takes in acknowledgements, and sends what is queued with one doorbell for each strand.
@@ -195,30 +191,25 @@ impl Outbox {
         batch.landed = true;
         let (bytes, is_get) = (batch.bytes.into(), batch.is_get);
         self.strands[usize::from(strand)].manifests_acked += u64::from(!is_get);
-        let counters = link.count(strand);
-        counters.pieces += 1;
-        counters.bytes += bytes;
-        link.progressed();
+        link.count_deliveries(strand, 1, bytes);
         bytes
     }
 
     /// Ends the operations that have no part in a batch that is still out.
     #[inline]
-    #[allow(clippy::cast_possible_truncation, reason = "they lie in the queue")]
     fn retire(&mut self) {
         let mut done = self.queue.done;
         while let Some(batch) = self.batches.pop_front_if(|batch| batch.landed) {
             self.retired += 1;
             done = batch.end.operations;
         }
-        self.queue.operations.drain(..(done - self.queue.done) as usize);
-        self.queue.done = done;
+        self.queue.finish_up_to(done);
     }
 }
 
 impl<W: OriginWire> Traffic<W> for Outbox {
     fn is_waiting(&mut self) -> bool {
-        !self.queue.operations.is_empty()
+        !self.queue.unfinished().is_empty()
     }
 
     #[inline]

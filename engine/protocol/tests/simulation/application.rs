@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::task::Poll;
 
 use braid_protocol::link::{Config, Failure, Link};
-use braid_protocol::net::{Buffer, BufferId, Receiver, Sender};
+use braid_protocol::net::{Buffer, Receiver, SendId, Sender};
 use fastrand::Rng;
 
 use crate::memory::Memory;
@@ -12,26 +13,38 @@ use crate::network::{Network, Side};
 use crate::run::{Layout, Programs};
 use crate::wire::SimulatedWire;
 
-/// What a link is to carry. A message's number is its group's times 8, plus its place there, which is its tag.
+/// What a link is to carry. A message's number is its group's times 8, plus its tag.
 #[derive(Clone)]
 pub struct Workload {
     pub groups: u64,
     pub widest_group: usize,
     /// A message's size is drawn from these.
     pub sizes: Vec<u32>,
+    /// One group in so many is wide, and one in so many has other tags than the rest.
+    pub odd_every: u64,
     /// Groups in flight.
     pub depth: usize,
+    /// The receiver posts no group from this one on.
+    pub posted_up_to: u64,
 }
 
 impl Workload {
     pub fn of(groups: u64, size: u32) -> Self {
-        Self { groups, widest_group: 1, sizes: vec![size], depth: 8 }
+        Self { groups, widest_group: 1, sizes: vec![size], odd_every: 1, depth: 8, posted_up_to: u64::MAX }
     }
 
     fn group(&self, number: u64) -> Vec<(u64, u32)> {
         let mut random = Rng::with_seed(number);
-        let width = random.usize(1..=self.widest_group) as u64;
-        (0..width).map(|index| (number * 8 + index, self.sizes[random.usize(..self.sizes.len())])).collect()
+        let width =
+            if random.u64(..self.odd_every) == 0 { random.usize(1..=self.widest_group) as u64 } else { 1 };
+        let first = if self.widest_group > 1 && random.u64(..self.odd_every) == 0 {
+            random.u64(..=8 - width)
+        } else {
+            0
+        };
+        (first..first + width)
+            .map(|index| (number * 8 + index, self.sizes[random.usize(..self.sizes.len())]))
+            .collect()
     }
 }
 
@@ -93,7 +106,7 @@ pub struct Sending {
     pub next_group: u64,
     /// What is left of the last group, in a shuffled order.
     pub unsent: Vec<(u64, u32)>,
-    pub flying: VecDeque<(BufferId, u64)>,
+    pub flying: VecDeque<(SendId, u64)>,
 }
 
 /// Lends a link's memory for a moment. The wire needs it too, so no call into the protocol may hold it.
@@ -108,7 +121,11 @@ impl Sending {
     pub fn step(&mut self, workload: &Workload, memory: WithMemory<'_>) -> Result<bool, Failure> {
         let mut moved = false;
         while let Some(&(id, address)) = self.flying.front() {
-            if !self.end.test(id, &mut self.wire)? {
+            let quickly = match id {
+                SendId::InRun(group) if group < self.end.done_below() => Some(Poll::Ready(())),
+                _ => self.end.quick_test(id, &mut self.wire),
+            };
+            if quickly.map_or_else(|| self.end.test(id, &mut self.wire), Ok)?.is_pending() {
                 break;
             }
             memory(&mut |memory| memory.release_source(address));
@@ -124,7 +141,11 @@ impl Sending {
             let Some(&(message, len)) = self.unsent.last() else { break };
             let mut address = 0;
             memory(&mut |memory| address = memory.fill_source(message));
-            let Some(id) = self.end.send(buffer(address, len, message), &mut self.wire)? else {
+            let source = buffer(address, len, message);
+            let quickly = self.end.quick_send(source, &mut self.wire);
+            let Some(id) =
+                quickly.map_or_else(|| self.end.send(source, &mut self.wire), |id| Ok(Some(id)))?
+            else {
                 memory(&mut |memory| memory.release_source(address));
                 break;
             };
@@ -155,9 +176,10 @@ impl Receiving {
         let mut completed = false;
         while let Some((slot, expected)) = self.flying.front() {
             let mut sizes = vec![0; expected.len()];
-            if self.end.test(*slot, &mut sizes, &mut self.wire)?.is_none() {
-                break;
-            }
+            let quickly = (sizes.len() == 1).then(|| self.end.quick_test(*slot, &mut self.wire)).flatten();
+            let tested = quickly.map_or_else(|| self.end.test(*slot, &mut sizes, &mut self.wire), Ok)?;
+            let Poll::Ready(filled) = tested else { break };
+            sizes[0] = filled.len as usize;
             for (&(address, len), size) in expected.iter().zip(sizes) {
                 assert_eq!(size, len as usize);
                 memory(&mut |memory| memory.complete_target(address, len));
@@ -166,7 +188,9 @@ impl Receiving {
             self.flying.pop_front();
             completed = true;
         }
-        while self.flying.len() < workload.depth && self.next_group < workload.groups {
+        while self.flying.len() < workload.depth
+            && self.next_group < workload.groups.min(workload.posted_up_to)
+        {
             let (mut buffers, mut expected) = (Vec::new(), Vec::new());
             for (message, len) in workload.group(self.next_group) {
                 let mut address = 0;
@@ -174,7 +198,10 @@ impl Receiving {
                 buffers.push(buffer(address, len + (message % 3) as u32 * 1000, message));
                 expected.push((address, len));
             }
-            let slot = self.end.receive(buffers.into_iter(), &mut self.wire)?;
+            let quickly =
+                (buffers.len() == 1).then(|| self.end.quick_receive(buffers[0], &mut self.wire)).flatten();
+            let slot =
+                quickly.map_or_else(|| self.end.receive(&buffers, &mut self.wire), |slot| Ok(Some(slot)))?;
             self.flying.push_back((slot.expect("the ring has room for 32 groups"), expected));
             self.next_group += 1;
         }

@@ -5,6 +5,7 @@
 
 mod application;
 mod bonds;
+mod copies;
 mod failover;
 mod memory;
 mod network;

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
-use braid_protocol::net::{GROUPS, Offer, Piece, slot_of};
+use braid_protocol::net::{COPIES, GROUPS, Offer, Piece, slot_of};
 use braid_protocol::{Activity, Cause, Event, Frame, MICROSECOND, Nanos, SECOND};
 use fastrand::Rng;
 
@@ -85,6 +85,7 @@ impl Rail {
 pub enum Work {
     Piece { piece: Piece, source: u64, target: u64, key: u32 },
     Offers(Vec<Offer>),
+    Copy { piece: Piece, source: u64 },
     Put(Stretch),
     Get(Stretch),
     Manifest { words: Vec<u64>, bytes: u32 },
@@ -115,6 +116,7 @@ pub struct QueuePair {
     /// With the time from which each can be polled.
     pub completions: VecDeque<(Nanos, Result<Event, Box<Frame>>)>,
     pub offers: Vec<Vec<Offer>>,
+    pub copies: [Option<Bytes>; COPIES],
     pub manifests: VecDeque<Vec<u64>>,
 }
 
@@ -139,6 +141,7 @@ impl QueuePair {
             last_arrival: 0,
             completions: VecDeque::new(),
             offers: vec![Vec::new(); GROUPS],
+            copies: [None; COPIES],
             manifests: VecDeque::new(),
         }
     }
@@ -256,7 +259,7 @@ impl Network {
         };
         let mut work = pair.queue[(pair.transmitted - pair.delivered) as usize].0.clone();
         let (bytes, len) = match &mut work {
-            Work::Piece { piece, source, .. } => {
+            Work::Piece { piece, source, .. } | Work::Copy { piece, source } => {
                 (Some(self.memories[pair.link].read(*source, piece.len)), piece.len)
             }
             Work::Put(stretch) | Work::Get(stretch) => {
@@ -326,8 +329,12 @@ impl Network {
                         memory.violate(format!("a write on rail {} came with the key {key}", pair.rail));
                     }
                     memory.write(target, bytes, true);
-                    let piece = Piece::from_mark(piece.mark(), piece.len).unwrap();
+                    let piece = Piece::from_mark(piece.mark(), piece.len);
                     self.complete(to, Ok(Event::Arrived(piece)));
+                }
+                (Work::Copy { piece, .. }, bytes) => {
+                    pair.copies[usize::from(piece.buffer) % COPIES] = bytes;
+                    self.complete(to, Ok(Event::Arrived(Piece::from_mark(piece.mark(), piece.len))));
                 }
                 (Work::Offers(offers), _) => {
                     let (slot, link, side) = (slot_of(offers[0].group), pair.link, pair.side);

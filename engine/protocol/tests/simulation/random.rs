@@ -16,7 +16,8 @@ fn torment(seed: u64, fences: bool) -> Result<Run, Stop> {
         let sizes = [0, 1, 8, 4096, 16 << 10, 100_003, 512 << 10, (3 << 20) + 5];
         let sizes = (0..3).map(|_| pick(random, &sizes)).collect();
         let (widest_group, depth) = (pick(random, &[1, 1, 3, 8]), pick(random, &[1, 8, 32]));
-        run.add_link(&layout, Workload { groups: 0, widest_group, sizes, depth });
+        let odd_every = pick(random, &[1, 12]);
+        run.add_link(&layout, Workload { widest_group, sizes, odd_every, depth, ..Workload::of(0, 0) });
     }
     torment::torment(seed, run, |link, more| {
         link.workload.groups += more / link.workload.widest_group as u64 + 1

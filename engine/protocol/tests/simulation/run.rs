@@ -38,6 +38,7 @@ impl Layout {
             queue_depth: 128,
             reserve: 4,
             crowd: 0,
+            takes_copies: true,
             fences: true,
         };
         let (socket_rail, longest_tail) = (None, None);

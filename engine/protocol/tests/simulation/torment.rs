@@ -42,6 +42,7 @@ pub fn random_fabric<P: Programs>(seed: u64, random: &mut Rng) -> (Run<P>, Layou
     layout.knows_speed = random.bool();
     layout.manner.chore_time = pick(random, &[20 * MICROSECOND, MILLISECOND, 30 * MILLISECOND]);
     layout.manner.refusal_chance = pick(random, &[0.0, 0.0, 0.1]);
+    layout.manner.takes_copies = !seed.is_multiple_of(4);
     layout.manner.queue_depth = pick(random, &[12, 128]);
 
     let run = Run::on(seed, rails);

@@ -171,7 +171,7 @@ fn stock_nccl_all_reduces_while_rails_are_cut_and_restored() {
         carries(RAILS[0]);
     });
     outcome.assert_all_logged("on over TCP").assert_all_logged(" back, after ");
-    outcome.assert_none_logged("CUDA copies").assert_none_logged("cuMemcpyHtoDAsync_v2");
+    assert_eq!(outcome.assert_none_logged("CUDA copies").cuda_counts("single_copies"), [0, 0]);
 }
 
 #[test]
@@ -185,5 +185,5 @@ fn stock_nccl_all_reduces_by_cuda_copies_once_no_nic_is_left() {
     outcome
         .assert_all_logged("on over TCP")
         .assert_all_logged("no NIC can reach GPU memory, so CUDA copies do");
-    outcome.assert_all_logged("cuMemcpyHtoDAsync_v2").assert_all_logged("cuMemcpyDtoHAsync_v2");
+    assert!(outcome.cuda_counts("single_copies").iter().all(|&copies| copies > 0));
 }

@@ -178,7 +178,10 @@ impl Run {
     #[track_caller]
     pub fn drain(&mut self) {
         self.progress();
-        let groups: Vec<usize> = self.b.ask(Order::Last).unwrap();
+        // A small send may be ahead of its receive.
+        let [sent, posted] =
+            [&mut self.job.a, &mut self.job.b].map(|it| it.ask::<Vec<usize>>(Order::Last).unwrap());
+        let groups: Vec<_> = sent.into_iter().zip(posted).map(|(sent, posted)| sent.max(posted)).collect();
         self.delivered += groups.iter().map(|&groups| self.load.bytes(groups)).sum::<u64>();
         self.b.order(Order::Drain(groups.clone()));
         assert_eq!([self.a.ask(Order::Drain(groups)), self.b.outcome()], [Ok(()), Ok(())]);

@@ -98,3 +98,21 @@ fn a_put_to_self_in_a_strict_window_flushes_every_nic_that_wrote() {
         rank.meet();
     });
 }
+
+#[test]
+fn a_signal_that_was_started_just_before_its_context_closed_still_arrives() {
+    for rig in [Rig::tcp(2), Rig::fake(hosts(2, 1))] {
+        rig.run((), |(), parent| {
+            let mut rank = Rank::join(parent);
+            let mut member = rank.member(8, Kind::Host);
+            rank.meet();
+            if rank.index == 1 {
+                let _never_tested = member.context.put_signal(0, Transfer::NOTHING, member.tick(0)).unwrap();
+                drop(member.context);
+            } else {
+                member.await_signal(0, 1);
+            }
+            rank.meet();
+        });
+    }
+}

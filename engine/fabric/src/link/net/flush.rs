@@ -19,8 +19,9 @@ pub(super) struct Flusher {
     loopbacks: [Option<Box<Loopback>>; KEYS],
     /// For each such place, a bit for each strand on that port, modulo 64.
     strands_at: [u64; KEYS],
-    /// Strands that brought the groups reported since the last flush, and those that ever brought one.
-    recent: Option<u64>,
+    /// Strands that brought the groups reported since the last flush, and those that brought any before it.
+    recent: u64,
+    has_recent: bool,
     ever: u64,
     /// They end in order, since one may rely on the reads of the one before. The first has the number `done`.
     pending: VecDeque<Flush>,
@@ -44,7 +45,17 @@ impl Flusher {
             strands_at[about.plan.key(path, about.end)] |= 1 << (strand % 64);
         }
         let (loopbacks, pending) = (Default::default(), VecDeque::new());
-        Self { loopbacks, strands_at, recent: None, ever: 0, pending, done: 0, polls: 0, waiting_since: None }
+        Self {
+            loopbacks,
+            strands_at,
+            recent: 0,
+            has_recent: false,
+            ever: 0,
+            pending,
+            done: 0,
+            polls: 0,
+            waiting_since: None,
+        }
     }
 
     /// Puts a loopback in its place. Reads on the one before are made again.
@@ -56,13 +67,14 @@ impl Flusher {
 
     #[inline]
     pub fn note_arrival(&mut self, strands: u64) {
-        self.recent = Some(self.recent.unwrap_or(0) | strands);
-        self.ever |= strands;
+        (self.recent, self.has_recent) = (self.recent | strands, true);
     }
 
     pub fn start(&mut self, buffer: Buffer, wires: &mut Wires<Messages>) -> u64 {
         // With no arrival to go by, any port may have written the buffer.
-        let arrived_by = self.recent.take().unwrap_or(self.ever);
+        let recent = std::mem::take(&mut self.recent);
+        self.ever |= recent;
+        let arrived_by = if std::mem::take(&mut self.has_recent) { recent } else { self.ever };
         // A fenced strand may have written part of a piece. That must land before its buffer is used again.
         let strands = arrived_by | std::mem::take(&mut wires.fenced);
         let number = self.done + self.pending.len() as u64;

@@ -16,7 +16,7 @@ use nccl_plugin_api::{ErrorKind, Result};
 use super::Messages;
 use crate::ferry::{Cargo, Ferry, Stop, Way};
 use crate::link::{About, Joint};
-use crate::rdma::{Loopback, Range, Registration};
+use crate::rdma::{Loopback, OfferFlags, Range, Registration};
 use crate::setup::STANDBY_KEY;
 
 /// Registers memory for one end of a link.
@@ -47,6 +47,7 @@ pub(super) struct Keys {
     pub remote: [u32; KEYS],
     /// A bit for each place that holds a key.
     pub places: u16,
+    pub flags: OfferFlags,
     /// The range that the CPU may touch; empty for device memory.
     host: (u64, u64),
 }
@@ -120,6 +121,7 @@ impl Entry {
                 Err(why) => return Err(why),
             }
         }
+        keys.flags = OfferFlags::new(keys.places > 1, self.kind == MemoryKind::Host);
         Ok(keys)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use braid_ffi::memory::copy_in_order;
 use braid_protocol::Event;
-use braid_protocol::net::Piece;
+use braid_protocol::net::{Part, Piece};
 
 use super::Messages;
 use super::load::Errand;
@@ -26,7 +26,8 @@ impl Pieces {
     pub fn take(&mut self, mark: u32, offset: u32, bytes: Vec<u8>) -> bool {
         let piece = u32::try_from(bytes.len())
             .ok()
-            .and_then(|len| Piece::from_mark(mark, len).filter(|it| it.len == len))
+            .and_then(|len| Some(Piece::from_mark(mark, len)).filter(|it| it.len == len))
+            .filter(|it| !matches!(it.part, Part::Copy { .. }))
             .filter(|_| self.incoming.len() < SocketStrand::WINDOW);
         self.incoming.extend(piece.map(|piece| (piece, offset, bytes)));
         piece.is_some()

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use braid_ffi::verbs::{Local, Operation, Remote};
+use braid_ffi::verbs::{Operation, Transfers};
 use braid_protocol::net::{Part, Piece};
 use braid_protocol::rma::{Manifest, PARTS};
 
@@ -15,10 +15,10 @@ impl Strand {
         self.free_slots() > PARTS as u64 + RESERVE && self.has_credit(RESERVE)
     }
 
-    /// The chain is as long as the send queue, so it has room whenever that has.
+    /// Lets `fill` queue transfers. The chain is as long as the send queue, so it has room whenever that has.
     #[inline(always)]
-    pub fn transfer(&mut self, is_get: bool, local: Local, remote: Remote) {
-        self.push(if is_get { Operation::Read(remote) } else { Operation::Write(remote) }, local);
+    pub fn transfer<T>(&mut self, is_get: bool, fill: impl FnOnce(&mut Transfers<'_>) -> T) -> T {
+        self.chain.push_transfers(&mut self.activity.posted, is_get, fill)
     }
 
     /// Ends a batch, and gives its position.

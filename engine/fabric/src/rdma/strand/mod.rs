@@ -4,7 +4,10 @@
 //! it, so a peer whose CPU is stopped never makes its NIC look dead.
 
 mod batches;
+mod frames;
 mod messages;
+
+pub(crate) use messages::OfferFlags;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
@@ -12,13 +15,14 @@ use std::sync::atomic::Ordering;
 use braid_ffi::verbs::{
     Block, Capacity, Completions, Local, Operation, ReceiveRing, Remote, SendChain, Status,
 };
-use braid_protocol::net::Piece;
+use braid_protocol::net::{BufferId, Part, Piece};
 use braid_protocol::{Activity, Endpoint, Event, Frame};
 
 use super::address::Addressed;
-use super::mailbox::{self, FRAME_BYTES, FRAMES_OUT_COUNT};
+use super::mailbox::{self, FRAME_BYTES};
 use super::{Class, Port};
 use crate::settings::Settings;
+use frames::Cells;
 
 /// The id of every receive. A send's id is its position.
 const RECEIVE: u64 = 0;
@@ -49,12 +53,16 @@ pub(crate) struct Shape {
     /// Receives that the receiving end keeps posted.
     receives: u32,
     least_depth: u32,
+    /// What the receiving end's block ends with.
+    extra_bytes: usize,
 }
 
 impl Shape {
-    pub const MESSAGES: Self = Self { chain: 16, receives: 256, least_depth: 32 };
+    pub const MESSAGES: Self =
+        Self { chain: 16, receives: 256, least_depth: 32, extra_bytes: mailbox::COPY_CELLS_BYTES };
     /// No more manifests may be under way than their ring holds.
-    pub const BATCHES: Self = Self { chain: 256, receives: mailbox::MANIFESTS, least_depth: 64 };
+    pub const BATCHES: Self =
+        Self { chain: 256, receives: mailbox::MANIFESTS, least_depth: 64, extra_bytes: 0 };
 }
 
 /// The first thing that went wrong.
@@ -66,14 +74,15 @@ pub(crate) enum Fault {
 
 pub(crate) struct Strand {
     queue: Addressed,
-    block: Block,
+    block: Block<{ mailbox::FRAMES_IN }>,
     spec: StrandSpec,
     peer: Endpoint,
     chain: SendChain,
     completions: Completions,
     pub activity: Activity,
     unsignalled_bytes: u32,
-    offers_per_signal: u64,
+    /// An offer asks for a completion if these bits of its position are clear. All else at that end always does.
+    offer_signal_mask: u64,
     /// The peer's receives that we have used, and that it has posted.
     credits_used: u64,
     credits: u64,
@@ -83,9 +92,10 @@ pub(crate) struct Strand {
     receives_used: u64,
     receives_posted: u64,
     receives_told: u64,
-    /// The position of the last frame sent from each outgoing cell.
-    frame_positions: [u64; FRAMES_OUT_COUNT],
-    frames_sent: usize,
+    cells: Cells,
+    /// How many of the chain's requests could be told in a list.
+    listable: usize,
+    longest_listed: u32,
     /// Manifests written, or read.
     manifests: u32,
     pub fault: Option<Fault>,
@@ -109,8 +119,12 @@ impl Strand {
         }
         let inline_bytes = if settings.use_inline { Self::INLINE_BYTES } else { 0 };
         let mut queue = Addressed::new(port, Capacity { sends, receives, inline_bytes }, settings)?;
-        let block = Block::new(&port.nic.domain, mailbox::FRAMES_IN + (receives * FRAME_BYTES) as usize)
-            .map_err(|error| format!("{error}; check the locked-memory limit (ulimit -l)"))?;
+        let extra_bytes = if spec.sends_data { 0 } else { spec.shape.extra_bytes };
+        let block = Block::new(
+            &port.nic.domain,
+            mailbox::FRAMES_IN + (receives * FRAME_BYTES) as usize + extra_bytes,
+        )
+        .map_err(|error| format!("{error}; check the locked-memory limit (ulimit -l)"))?;
         let batch = receives as usize / RECEIVE_BATCHES;
         let mut ring =
             ReceiveRing::new(&block, mailbox::FRAMES_IN, FRAME_BYTES, (RECEIVE_BATCHES, batch), RECEIVE);
@@ -138,7 +152,7 @@ impl Strand {
             completions: Completions::default(),
             activity: Activity::default(),
             unsignalled_bytes: 0,
-            offers_per_signal: (sends / 4).into(),
+            offer_signal_mask: (1 << (sends / 4).ilog2()) - 1,
             credits_used: 0,
             credits: 0,
             ring,
@@ -146,8 +160,9 @@ impl Strand {
             receives_used: 0,
             receives_posted: receives.into(),
             receives_told: receives.into(),
-            frame_positions: [0; FRAMES_OUT_COUNT],
-            frames_sent: 0,
+            cells: Cells::default(),
+            listable: 0,
+            longest_listed: messages::LONGEST_LISTED.min(spec.longest_marked),
             manifests: 0,
             fault: None,
             flushed: 0,
@@ -247,6 +262,9 @@ impl Strand {
 
     #[inline(never)]
     fn signal_and_post(&mut self) {
+        if std::mem::take(&mut self.listable) == self.chain.len() {
+            self.list_marks();
+        }
         self.signal();
         self.post();
     }
@@ -264,27 +282,18 @@ impl Strand {
         }
     }
 
-    pub fn send_frame(&mut self, frame: &Frame) -> bool {
-        let cell = self.frames_sent % FRAMES_OUT_COUNT;
-        if self.frame_positions[cell] > self.activity.acked || self.free_slots() < 2 || !self.has_credit(0) {
-            return false;
-        }
-        let mut bytes = [0; FRAME_BYTES as usize];
-        let Ok(bytes) = postcard::to_slice(frame, &mut bytes) else { return false };
-        let at = mailbox::FRAMES_OUT + cell * FRAME_BYTES as usize;
-        self.block.write(at, bytes);
-        self.push(Operation::Send, self.own(at, bytes.len().try_into().unwrap_or(FRAME_BYTES)));
-        self.ring();
-        self.frame_positions[cell] = self.activity.posted;
-        self.frames_sent += 1;
-        self.credits_used += 1;
-        true
+    #[inline(always)]
+    pub fn is_quiet(&mut self) -> bool {
+        self.completions.is_empty(&self.queue.pair)
     }
 
     /// The next acknowledgement or arrival. Control frames go to `frames`, and trouble to `fault`.
     #[inline(always)]
     pub fn poll(&mut self, frames: &mut VecDeque<Frame>) -> Option<Event> {
         loop {
+            if let Some(piece) = self.cells.next_listed() {
+                return Some(Event::Arrived(piece));
+            }
             let completion = match self.completions.next(&self.queue.pair) {
                 Ok(completion) => completion?,
                 Err(error) => {
@@ -302,18 +311,63 @@ impl Strand {
                 }
                 return Some(Event::Acked(id));
             } else {
-                let piece = mark.and_then(|mark| Piece::from_mark(mark, bytes));
-                if piece.is_none() {
+                let piece = mark.map(|mark| Piece::from_mark(mark, bytes));
+                if piece.is_none() && !self.take_list(bytes) {
                     self.take_frame(bytes, frames);
                 }
-                self.receives_used += 1;
-                if self.receives_posted - self.receives_used <= self.batch * (RECEIVE_BATCHES as u64 - 1) {
-                    self.replenish();
-                }
+                self.count_receive();
                 if let Some(piece) = piece {
                     return Some(Event::Arrived(piece));
                 }
             }
+        }
+    }
+
+    /// Takes in the acknowledgements that [`is_quiet`](Self::is_quiet) found, up to any other completion. Tells
+    /// whether nothing is left for [`poll`](Self::poll).
+    #[inline(always)]
+    pub fn take_acknowledgements(&mut self) -> bool {
+        while let Some(completion) = self.completions.peek() {
+            if completion.failure().is_some()
+                || completion.id() == RECEIVE
+                || self.receives_told != self.receives_posted
+            {
+                return false;
+            }
+            self.activity.acked = completion.id();
+            self.completions.skip();
+        }
+        true
+    }
+
+    /// The same, with the whole messages that `land` takes.
+    #[inline(always)]
+    pub fn take_messages(&mut self, mut land: impl FnMut(BufferId, u32) -> bool) -> bool {
+        let mut land = |piece: Piece| piece.part == Part::Whole && land(piece.buffer, piece.len);
+        while self.cells.take_listed(&mut land) {
+            if self.take_acknowledgements() {
+                return true;
+            }
+            let arrival = self.completions.peek().filter(|it| it.failure().is_none() && it.id() == RECEIVE);
+            let is_taken = match arrival.map(|it| (it.mark(), it.bytes())) {
+                Some((Some(mark), bytes)) => land(Piece::from_mark(mark, bytes)),
+                Some((None, bytes)) => self.take_list(bytes),
+                None => false,
+            };
+            if !is_taken {
+                break;
+            }
+            self.completions.skip();
+            self.count_receive();
+        }
+        false
+    }
+
+    #[inline(always)]
+    fn count_receive(&mut self) {
+        self.receives_used += 1;
+        if self.receives_posted - self.receives_used <= self.batch * (RECEIVE_BATCHES as u64 - 1) {
+            self.replenish();
         }
     }
 
@@ -328,18 +382,6 @@ impl Strand {
         };
         if !(known || (status.is_flush() && self.shut)) {
             self.fault = Some(Fault::Completion(status));
-        }
-    }
-
-    #[cold]
-    fn take_frame(&mut self, len: u32, frames: &mut VecDeque<Frame>) {
-        let cell = usize::try_from(self.receives_used % (self.batch * RECEIVE_BATCHES as u64)).unwrap_or(0);
-        let mut bytes = [0; FRAME_BYTES as usize];
-        let bytes = &mut bytes[..len.min(FRAME_BYTES) as usize];
-        self.block.read(mailbox::FRAMES_IN + cell * FRAME_BYTES as usize, bytes);
-        match postcard::from_bytes(bytes) {
-            Ok(frame) => frames.push_back(frame),
-            Err(_) => self.failed_call(&"the peer sent a control frame that cannot be read"),
         }
     }
 
@@ -368,7 +410,7 @@ impl Strand {
 
     /// Stops the queue pair, and tells whether the device agreed to.
     pub fn shut(&mut self) -> bool {
-        self.shut = true;
+        (self.shut, self.listable) = (true, 0);
         self.chain.clear();
         self.queue.pair.shut().is_ok()
     }

@@ -40,9 +40,9 @@ impl OneSided {
             let kinds =
                 if self.last_kind == Kind::Head { &[Kind::Head, Kind::Weak][..] } else { &self.mix.kinds };
             self.last_kind = pick(random, kinds);
-            let operation =
-                network.borrow_mut().window.issue(link, self.last_kind, pick(random, &self.mix.sizes));
-            self.origin.start(operation);
+            let len = pick(random, &self.mix.sizes).max((self.last_kind == Kind::Get).into());
+            let operation = network.borrow_mut().window.issue(link, self.last_kind, len);
+            self.origin.start(&mut vec![operation], len.into());
             (self.started, self.has_every_signal) = (self.started + 1, false);
         }
         self.origin.progress(&mut self.wires[0]);

@@ -1,7 +1,7 @@
 //! Transfers and manifests on the simulated wire.
 
 use braid_protocol::net::Piece;
-use braid_protocol::rma::{Add, Manifest, OriginWire, TargetWire, Transfer};
+use braid_protocol::rma::{Add, Manifest, Operation, OriginWire, TargetWire};
 use braid_protocol::{Event, StrandId};
 
 use super::{SimulatedWire, SocketEnd};
@@ -10,13 +10,17 @@ use crate::one_sided::{Stretch, Window};
 use crate::socket::Segment;
 
 impl OriginWire for SimulatedWire {
-    fn transfer(&mut self, id: StrandId, is_get: bool, transfer: Transfer) {
-        let mut stretch = Stretch::of(self.link, transfer);
-        if self.is_socket(id) {
-            self.network.borrow().window.read_source(&mut stretch);
-            return self.socket.packing.push(stretch);
+    fn transfer(&mut self, id: StrandId, is_get: bool, operations: &[Operation]) {
+        for operation in operations.iter().filter(|it| it.transfer.len > 0) {
+            let mut stretch = Stretch::of(self.link, operation.transfer);
+            if self.is_socket(id) {
+                self.network.borrow().window.read_source(&mut stretch);
+                self.socket.packing.push(stretch);
+            } else {
+                self.post(id, if is_get { Work::Get(stretch) } else { Work::Put(stretch) }, false, 0)
+                    .unwrap();
+            }
         }
-        self.post(id, if is_get { Work::Get(stretch) } else { Work::Put(stretch) }, false, 0).unwrap();
     }
 
     fn seal(&mut self, id: StrandId, manifest: Option<&Manifest>, bytes: u32) -> u64 {

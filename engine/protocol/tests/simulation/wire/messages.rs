@@ -1,13 +1,20 @@
 //! Offers and pieces on the simulated wire.
 
-use braid_protocol::net::{Buffer, GROUP_SIZE, KEYS, Offer, ReceiveWire, SendWire, Write, slot_of};
-use braid_protocol::{Event, StrandId, Wire};
+use braid_protocol::net::{
+    Buffer, GROUP_SIZE, KEYS, Offer, Piece, ReceiveLane, ReceiveWire, SendLane, SendWire, Write, slot_of,
+};
+use braid_protocol::{Event, StrandId};
 
 use super::SimulatedWire;
+use crate::memory::Bytes;
 use crate::network::Work;
 use crate::socket::Segment;
 
 impl SendWire for SimulatedWire {
+    fn send_lane(&mut self) -> Option<impl SendLane> {
+        self.lane(0)
+    }
+
     fn read_offers(&mut self, id: StrandId, group: u64, into: &mut [Offer; GROUP_SIZE]) -> bool {
         let (network, Some(pair)) = (self.network.borrow(), self.slots[usize::from(id)].pair) else {
             return false;
@@ -37,23 +44,25 @@ impl SendWire for SimulatedWire {
         let work = Work::Piece { piece, source, target: target.address + u64::from(offset), key };
         self.post(id, work, piece.len >= 16 << 10, 0).unwrap()
     }
+
+    fn write_copy(&mut self, id: StrandId, piece: Piece, source: Buffer) -> u64 {
+        self.post(id, Work::Copy { piece, source: source.address }, false, 0).unwrap()
+    }
 }
 
 impl ReceiveWire for SimulatedWire {
-    fn write_offers(&mut self, id: StrandId, group: u64, buffers: &[Buffer]) -> bool {
-        let (count, keys, activity) = (buffers.len() as u8, self.keys, self.activity(id));
-        let offer = |(index, &Buffer { address, len, tag, .. })| Offer {
-            group,
-            index,
-            count,
-            address,
-            len,
-            tag,
-            keys,
-        };
-        let signalled = activity.posted - activity.signalled >= self.manner.queue_depth / 4;
-        let offers = Work::Offers((0..).zip(buffers).map(offer).collect());
-        self.post(id, offers, signalled, 4).inspect(|_| self.doorbell(id)).is_some()
+    fn receive_lane(&mut self, id: StrandId) -> Option<impl ReceiveLane> {
+        self.lane(id)
+    }
+
+    fn take_copy(&mut self, id: StrandId, cell: usize, len: u32, buffer: &Buffer) -> bool {
+        let network = &mut *self.network.borrow_mut();
+        let bytes = network.pairs[self.pair(id)].copies[cell].unwrap();
+        if self.manner.takes_copies {
+            network.memories[self.link].write(buffer.address, Bytes { len, ..bytes }, true);
+            self.copies_taken += 1;
+        }
+        self.manner.takes_copies
     }
 
     fn place(&mut self, _: StrandId, buffer: &Buffer, offset: u32) {

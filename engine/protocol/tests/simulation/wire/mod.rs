@@ -1,6 +1,7 @@
 //! One end of a link on the simulated network.
 
 mod batches;
+mod lane;
 mod messages;
 
 use std::cell::RefCell;
@@ -38,6 +39,8 @@ pub struct Manner {
     /// The room that a strand needs to take more.
     pub reserve: u64,
     pub crowd: u32,
+    /// Whether the CPU can fill receive buffers.
+    pub takes_copies: bool,
     /// Whether shutting a strand really stops it. Without that there is no fence.
     pub fences: bool,
 }
@@ -54,6 +57,7 @@ pub struct SimulatedWire {
     frames: VecDeque<Frame>,
     socket: SocketEnd,
     pub notes: Vec<(Nanos, Note)>,
+    pub copies_taken: u64,
 }
 
 #[derive(Default)]
@@ -85,7 +89,7 @@ impl SimulatedWire {
         let slots = (0..=paths.len()).map(|_| Slot::default()).collect();
         let keys = std::array::from_fn(|place| if place == KEYS - 1 { 0 } else { key_of(place) });
         let (frames, socket, notes) = Default::default();
-        Self { network, link, side, paths, manner, slots, keys, frames, socket, notes }
+        Self { network, link, side, paths, manner, slots, keys, frames, socket, notes, copies_taken: 0 }
     }
 
     pub fn port_went_down(&mut self, rail: usize) {

@@ -6,6 +6,7 @@
 pub mod cases;
 mod channel;
 mod child;
+pub mod costs;
 pub mod drill;
 pub mod footprint;
 pub mod gin;

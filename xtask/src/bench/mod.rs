@@ -2,9 +2,9 @@
 
 mod all_reduce;
 mod analysis;
-mod callgrind;
 mod gin;
 mod instructions;
+mod nic;
 mod paths;
 mod profiler;
 mod rma;
@@ -27,7 +27,7 @@ struct Group {
     inside: Option<Measure>,
 }
 
-const GROUPS: [Group; 9] = [
+const GROUPS: &[Group] = &[
     Group {
         name: "tcp",
         rows: &tcp::ROWS,
@@ -55,6 +55,13 @@ const GROUPS: [Group; 9] = [
         about: "User-space instructions inside the table's calls, on Soft-RoCE in the lab guest, beside NCCL's IB",
         run: instructions::run,
         inside: Some(instructions::inside),
+    },
+    Group {
+        name: "nic",
+        rows: &nic::ROWS,
+        about: "What a 4 KiB message asks of the NICs at both ends, counted by the fake verbs library, beside NCCL's IB",
+        run: nic::run,
+        inside: None,
     },
     Group {
         name: paths::GROUP,

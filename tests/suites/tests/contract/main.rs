@@ -2,6 +2,7 @@
 
 mod allocations;
 mod bench;
+mod costs;
 mod footprint;
 mod growth;
 mod interfaces;

@@ -9,23 +9,24 @@ use anyhow::{Result, ensure};
 use braid_host::one_sided::Caller;
 use braid_host::rma::ONE_CONTEXT;
 use braid_rig::lab::network::{self, Rail};
+use braid_suites::costs::callgrind::{self, Counts, call};
 use braid_suites::parking::Parked;
 use braid_suites::rma::{Kind, Member, Table};
 
 use super::{name, tables};
-use crate::bench::callgrind::{self, Counts};
-use crate::bench::instructions::{call, settle};
+use crate::bench::instructions::settle;
 use crate::bench::paths::verdict;
 
 const SIZE: usize = 64;
 /// Puts in one pass of the caller. NCCL's proxies start all that are ready.
-const PASSES: [usize; 3] = [1, 8, 32];
-const JUDGED: usize = 8;
+const PASSES: [usize; 4] = [1, 8, 32, 256];
+/// What NCCL allows in flight to one peer.
+const JUDGED: usize = 256;
 const TARGET: f64 = 0.5;
 const KINDS: [(Kind, &str); 2] = [(Kind::Host, "host"), (Kind::HostAsDevice, "device")];
 /// Counted passes: enough to take in work that is done once in a while.
-const REPEATS: usize = 128;
-const WARM_UP: usize = 8;
+const REPEATS: usize = 32;
+const WARM_UP: usize = 4;
 
 /// Boots the guest, and prints the counts.
 pub fn run(arguments: &[String]) -> Result<()> {
@@ -88,12 +89,7 @@ fn pair(table: &Table, kind: Kind) -> Result<[Member; 2]> {
     communicator.abandon();
     let handles = &[near_handle, far_handle];
     let join = |listener: braid_host::one_sided::Listener, rank| {
-        Member::new(
-            &listener.connect(handles, rank, Caller::Gin)?,
-            ONE_CONTEXT,
-            2 * SIZE * PASSES[2],
-            [kind; 2],
-        )
+        Member::new(&listener.connect(handles, rank, Caller::Gin)?, ONE_CONTEXT, 2 * SIZE * JUDGED, [kind; 2])
     };
     thread::scope(|scope| {
         let far = scope.spawn(|| join(far, 1));

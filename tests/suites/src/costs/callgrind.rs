@@ -1,4 +1,4 @@
-//! Counts instructions under callgrind: only inside [`count`], and with a file for each [`end_part`].
+//! Counts instructions under callgrind: only inside [`call`], and with a file for each [`end_part`].
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
@@ -17,18 +17,33 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// Runs this executable with `arguments` under callgrind, in the lab guest.
-    pub fn take(group: &str, arguments: &[String]) -> Result<Self> {
+    /// Makes an empty folder for a run.
+    pub fn prepare(group: &str) -> Result<Self> {
         packages::ensure_programs(&[("valgrind", "valgrind")])?;
         let folder = build::target_folder().join("bench").join(group);
         if folder.exists() {
             fs::remove_dir_all(&folder)?;
         }
         fs::create_dir_all(&folder)?;
-        let mut command = command(&folder);
-        command.arg(env::current_exe()?).args(arguments).env("BRAID_TRANSPORT", "rdma");
-        print!("{}", Guest::new().timeout(Duration::from_secs(1800)).share(&folder).output(&command)?);
         Ok(Self { folder })
+    }
+
+    /// The words to put before a program.
+    pub fn callgrind(&self) -> Vec<String> {
+        let words = "valgrind --quiet --tool=callgrind --vgdb=no --compress-strings=no --compress-pos=no \
+                     --collect-atstart=no --toggle-collect=callgrind_counted --dump-after=callgrind_end_part";
+        let output = format!("--callgrind-out-file={}", self.folder.join("part").display());
+        words.split(' ').map(String::from).chain([output]).collect()
+    }
+
+    /// Runs this executable with `arguments` under callgrind, in the lab guest.
+    pub fn take(group: &str, arguments: &[String]) -> Result<Self> {
+        let counts = Self::prepare(group)?;
+        let words = counts.callgrind();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).arg(env::current_exe()?).args(arguments).env("BRAID_TRANSPORT", "rdma");
+        print!("{}", Guest::new().timeout(Duration::from_secs(1800)).share(&counts.folder).output(&command)?);
+        Ok(counts)
     }
 
     /// A part's instructions in `library`, and those in the other libraries. This program's own are left out.
@@ -41,21 +56,11 @@ impl Counts {
     }
 }
 
-/// Callgrind, writing into `folder`. Add the program and its arguments.
-fn command(folder: &Path) -> Command {
-    let mut command = Command::new("valgrind");
-    command.args(["--quiet", "--tool=callgrind", "--vgdb=no", "--compress-strings=no", "--compress-pos=no"]);
-    command.args([
-        "--collect-atstart=no",
-        "--toggle-collect=callgrind_counted",
-        "--dump-after=callgrind_end_part",
-    ]);
-    command.arg(format!("--callgrind-out-file={}", folder.join("part").display()));
-    command
-}
-
-/// Runs `call` with counting on, for this thread.
-pub fn count<T>(mut call: impl FnMut() -> T) -> T {
+/// Runs `call`, with counting on for this thread if it is `counted`.
+pub fn call<T>(counted: bool, mut call: impl FnMut() -> T) -> T {
+    if !counted {
+        return call();
+    }
     let mut result = None;
     callgrind_counted(&mut || result = Some(call()));
     result.expect("the call ran")

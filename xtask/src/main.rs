@@ -56,6 +56,6 @@ fn stage() -> Result<()> {
 
 fn simulate(seeds: u64) -> Result<()> {
     let mut cargo = build::cargo();
-    cargo.args(["test", "--release", "-p", "braid-protocol", "--test", "simulation", "every_message"]);
+    cargo.args(["test", "--release", "-p", "braid-protocol", "--test", "simulation", "whatever_the_faults"]);
     process::run(cargo.args(["--", "--nocapture"]).env("SIMULATION_SEEDS", seeds.to_string()))
 }

@@ -11,10 +11,14 @@ use anyhow::{Result, ensure};
 use braid_rig::lab::network;
 use braid_suites::costs::callgrind::{self, Counts};
 use braid_suites::costs::nic::{libraries, open};
-use braid_suites::costs::work::{self, Bench, REPEATS};
+use braid_suites::costs::work::{self, Bench, IN_FLIGHT};
 
 pub const GROUP: &str = "instructions";
-pub const ROWS: [&str; 4] = work::ROWS;
+pub const ROWS: [&str; 5] = work::ROWS;
+
+fn repeats(row: &str) -> usize {
+    Bench::repeats(if row == "lone-message" { 1 } else { IN_FLIGHT })
+}
 
 /// Boots the guest, and prints the counts.
 pub fn run(rows: &[&str]) -> Result<()> {
@@ -27,7 +31,7 @@ pub fn run(rows: &[&str]) -> Result<()> {
     for (index, row) in rows.iter().enumerate() {
         let cost = |table: usize| -> Result<[f64; 2]> {
             let instructions = counts.of(2 * index + table, &libraries[table])?;
-            Ok(instructions.map(|instructions| instructions as f64 / REPEATS as f64))
+            Ok(instructions.map(|instructions| instructions as f64 / repeats(row) as f64))
         };
         let (braid, stock) = (cost(0)?, cost(1)?);
         for (table, [own, others]) in [("braid", braid), ("nccl:ib", stock)] {
@@ -49,7 +53,7 @@ pub fn inside(rows: &[&str]) -> Result<()> {
             Bench { context, devices: [0, 1], settle: &|| settle(&rail) }.run(row)?;
             let (name, packets) = (context.net().name(), rail.devices[1].received_packets()? - before);
             ensure!(
-                packets >= REPEATS as u64 || row.starts_with("idle"),
+                packets >= repeats(row) as u64 || row.starts_with("idle"),
                 "{name} sent only {packets} RDMA packets"
             );
             callgrind::end_part();

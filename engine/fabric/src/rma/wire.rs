@@ -35,7 +35,7 @@ impl OriginWire for Wires<Batches> {
             return transfers.for_each(|&transfer| self.load.parcels.pack(transfer));
         };
         let mut next = transfers.next();
-        while let Some(mut transfer) = next {
+        while let Some(transfer) = next {
             let (Some(bases), Some(strand)) = (self.load.resolve(transfer, slot.ports), &mut slot.strand)
             else {
                 return slot.lacks_keys();
@@ -44,13 +44,24 @@ impl OriginWire for Wires<Batches> {
             let windows = |it: &Transfer| (it.local.window, it.remote.window);
             let these = windows(transfer);
             next = strand.transfer(is_get, |queue| {
+                let mut merged = *transfer;
                 loop {
-                    let (local, remote) = bases.locate(transfer);
-                    queue.add(local, remote);
-                    match transfers.next() {
-                        Some(next) if windows(next) == these => transfer = next,
-                        other => return other,
+                    let next = transfers.next();
+                    let alike = next.filter(|next| windows(next) == these);
+                    // Transfers that adjoin at both ends share a request.
+                    let adjoins = |next: &&Transfer| {
+                        let len = u64::from(merged.len);
+                        next.remote.offset == merged.remote.offset + len
+                            && next.local.offset == merged.local.offset + len
+                    };
+                    if let Some(next) = alike.filter(adjoins) {
+                        merged.len += next.len;
+                        continue;
                     }
+                    let (local, remote) = bases.locate(&merged);
+                    queue.add(local, remote);
+                    let Some(alike) = alike else { return next };
+                    merged = *alike;
                 }
             });
         }

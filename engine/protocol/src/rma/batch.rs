@@ -2,7 +2,7 @@
 //!
 //! The same start and limits give the same batch, so one that a fence returns is simply cut again.
 
-use super::{Kind, Manifest, Operation, OriginWire, PARTS};
+use super::{Add, Kind, Manifest, Operation, OriginWire, PARTS};
 use crate::StrandId;
 use crate::schedule::cut;
 use crate::schedule::pace::SMALLEST_PIECE;
@@ -97,21 +97,25 @@ impl Queue {
 
         let (mut room, mut has_head, mut waits) = (budget, false, false);
         self.manifest.clear();
-        let fits = |operation: &&Operation| {
-            let Some(left) = room.checked_sub(operation.transfer.len) else { return false };
-            match operation.kind {
-                kind if (kind == Kind::Get) != is_get => return false,
-                Kind::Get | Kind::Put => {}
-                Kind::Head => has_head = true,
-                _ if !self.manifest.list(operation.add) => return false,
-                Kind::Strong => waits = true,
-                // A signal with no payload of its own may belong to any earlier put.
-                Kind::Weak => waits |= before > 0 || operation.transfer.len == 0 || has_head,
+        let mut rest = operations;
+        while let [operation, later @ ..] = rest
+            && let Some(left) = room.checked_sub(operation.transfer.len)
+            && (operation.kind == Kind::Get) == is_get
+        {
+            let is_signalled = matches!(operation.kind, Kind::Weak | Kind::Strong);
+            if is_signalled && !self.manifest.list(operation.add) {
+                break;
             }
-            room = left;
-            true
-        };
-        let operations = &operations[..operations.iter().take_while(fits).count()];
+            (room, rest) = (left, later);
+            has_head |= operation.kind == Kind::Head;
+            if is_signalled {
+                // A signal with no payload of its own may belong to any earlier put.
+                waits |=
+                    operation.kind == Kind::Strong || before > 0 || operation.transfer.len == 0 || has_head;
+                self.manifest.list(take_alike(operation, &mut rest, &mut room));
+            }
+        }
+        let operations = &operations[..operations.len() - rest.len()];
         end.operations = order.start.operations + if end.offset == 0 { operations.len() as u64 } else { 0 };
 
         wire.transfer(strand, is_get, operations);
@@ -120,6 +124,20 @@ impl Queue {
         let position = wire.seal(strand, (!is_get).then_some(&self.manifest), budget - room);
         (Batch { order, end, bytes: budget - room, is_get, has_head, landed: false }, position)
     }
+}
+
+/// Takes the puts that follow with the same signal and a payload that fits, and gives their adds as one.
+#[inline(always)]
+fn take_alike(model: &Operation, rest: &mut &[Operation], room: &mut u32) -> Add {
+    let mut sum = Add::new(model.add.place(), 0);
+    while let [next, later @ ..] = *rest
+        && next.kind == model.kind
+        && (1..=*room).contains(&next.transfer.len)
+        && sum.absorb(next.add)
+    {
+        (*room, *rest) = (*room - next.transfer.len, later);
+    }
+    sum
 }
 
 /// Makes an operation into its piece that follows `before` bytes. Gives where that ends, unless it is the last.

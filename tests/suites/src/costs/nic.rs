@@ -7,7 +7,7 @@ use braid_fake_verbs::{Control, Device, Fabric, Host, Report, Requests};
 use braid_host::{Builtin, Context, Net};
 use braid_rig::{build, wheel};
 
-use super::work::{Bench, REPEATS};
+use super::work::{Bench, SIZE};
 use crate::Process;
 
 pub const COUNTS: [&str; 3] = ["doorbells", "work requests", "completions"];
@@ -64,11 +64,11 @@ pub fn per_message(table: usize, strands: usize, in_flight: usize) -> Result<[f6
                 completions,
             ]);
         };
-        bench.messages(in_flight, &mut mark).unwrap();
+        bench.messages(in_flight, SIZE, &mut mark).unwrap();
         parent.send(&marks);
     });
     let [before, after] = child.recv::<[[u64; 3]; 2]>();
     child.join();
     fabric.assert_no_violations();
-    Ok([0, 1, 2].map(|count| (after[count] - before[count]) as f64 / REPEATS as f64))
+    Ok([0, 1, 2].map(|count| (after[count] - before[count]) as f64 / Bench::repeats(in_flight) as f64))
 }

@@ -8,8 +8,10 @@ use braid_host::{Buffer, Comm, Context, Request};
 
 use super::callgrind::call;
 
-pub const ROWS: [&str; 4] = ["message", "lone-message", "idle-test", "idle-isend"];
-const SIZE: usize = 4 << 10;
+pub const ROWS: [&str; 5] = ["message", "lone-message", "large-message", "idle-test", "idle-isend"];
+pub const SIZE: usize = 4 << 10;
+/// Large enough to be timed and scheduled, and not so large as to be split.
+const LARGE: usize = 32 << 10;
 pub const IN_FLIGHT: usize = 8;
 /// Messages or idle calls in a count: enough to take in work that is done once in a while.
 pub const REPEATS: usize = 1024;
@@ -40,7 +42,7 @@ impl Batch {
         mut post: impl FnMut(usize) -> braid_host::Result<Option<Request>>,
     ) -> Result<()> {
         while self.posted < self.size {
-            let Some(request) = call(counted, || post(self.posted * SIZE))? else {
+            let Some(request) = call(counted, || post(self.posted))? else {
                 self.in_vain += 1;
                 break;
             };
@@ -70,21 +72,22 @@ impl Bench<'_> {
     /// Does one of [`ROWS`].
     pub fn run(&self, row: &str) -> Result<()> {
         match row {
-            "message" => self.messages(IN_FLIGHT, &mut || ()),
-            "lone-message" => self.messages(1, &mut || ()),
+            "message" => self.messages(IN_FLIGHT, SIZE, &mut || ()),
+            "lone-message" => self.messages(1, SIZE, &mut || ()),
+            "large-message" => self.messages(IN_FLIGHT, LARGE, &mut || ()),
             "idle-test" => self.idle_test(),
             "idle-isend" => self.idle_isend(),
             _ => bail!("there is no row {row}"),
         }
     }
 
-    /// Sends messages in batches of `size`. It calls `mark` before the counted ones, and after.
-    pub fn messages(&self, size: usize, mark: &mut dyn FnMut()) -> Result<()> {
+    /// Sends messages of `len` bytes in batches of `size`. It calls `mark` before the counted ones, and after.
+    pub fn messages(&self, size: usize, len: usize, mark: &mut dyn FnMut()) -> Result<()> {
         let (mut send, mut recv) = self.context.pair(self.devices[0], self.devices[1])?;
-        let (source, target) = (Buffer::host(size * SIZE)?, Buffer::host(size * SIZE)?);
+        let (source, target) = (Buffer::host(size * len)?, Buffer::host(size * len)?);
         let (from, to) = (send.register(&source)?, recv.register(&target)?);
         let (name, mut in_vain) = (self.context.net().name(), 0);
-        for first in (0..WARM_UP + REPEATS).step_by(size) {
+        for first in (0..WARM_UP + Self::repeats(size)).step_by(size) {
             let counted = first >= WARM_UP;
             if first == WARM_UP {
                 mark();
@@ -94,9 +97,9 @@ impl Bench<'_> {
             // One pass is enough, unless the table leaves part of a step to a later call.
             while !(sends.is_done() && receives.is_done()) {
                 ensure!(sends.in_vain + receives.in_vain < 1000, "{name} makes no progress");
-                receives.post(counted, |offset| recv.irecv(&[(to.slice(offset, SIZE), 0)]))?;
+                receives.post(counted, |index| recv.irecv(&[(to.slice(index * len, len), 0)]))?;
                 (self.settle)()?;
-                sends.post(counted, |offset| send.isend(from.slice(offset, SIZE), 0))?;
+                sends.post(counted, |index| send.isend(from.slice(index * len, len), 0))?;
                 (self.settle)()?;
                 // A table may hold sends back until one is tested, to ring one doorbell for them.
                 sends.test(counted, &mut send)?;
@@ -111,9 +114,14 @@ impl Bench<'_> {
         }
         mark();
         if in_vain > 0 {
-            println!("The {REPEATS} messages of {name} include {in_vain} calls that had to be made again.");
+            println!("The messages of {name} include {in_vain} calls that had to be made again.");
         }
         Ok(())
+    }
+
+    /// How many messages are counted. Each batch waits for the wire several times.
+    pub fn repeats(size: usize) -> usize {
+        if size == 1 { REPEATS / 4 } else { REPEATS }
     }
 
     /// `test` on a receive that nothing is sent to.

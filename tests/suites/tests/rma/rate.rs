@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use braid_fake_verbs::{Control, Flow, Report};
-use braid_host::rma::{Config, ONE_CONTEXT, Request, Signal};
+use braid_host::rma::{Config, ONE_CONTEXT, Request, Signal, Transfer};
 use braid_suites::rma::{Kind, Member, Rank};
 
 use crate::rig::{Rig, changed, hosts};
@@ -64,6 +64,33 @@ fn a_pass_of_either_caller_rings_one_doorbell_and_asks_for_few_completions() {
             }
             member.context.progress().unwrap();
         });
+    });
+}
+
+#[test]
+fn puts_share_a_request_only_if_they_adjoin_at_both_ends() {
+    // Each as its source and its target, in units of 64 bytes.
+    const PUTS: [(usize, usize); 8] = [(0, 0), (1, 1), (2, 2), (3, 4), (4, 5), (6, 6), (7, 7), (8, 8)];
+    Rig::fake(hosts(2, 1)).run((), |(), parent| {
+        let mut rank = Rank::join(parent);
+        let mut member = rank.member(9 * 64, Kind::Device);
+        (0..9).for_each(|unit| member.source.buffer().fill(64 * unit, 64, unit as u64));
+        rank.meet();
+        if rank.index == 1 {
+            let requests = PUTS.map(|(from, to)| {
+                let bytes = Transfer { to: member.bytes(64 * to, 64).to, ..member.bytes(64 * from, 64) };
+                member.context.put_signal(0, bytes, member.tick(0)).unwrap()
+            });
+            member.complete(requests);
+            // Set-up and probes write too, and the stand-in may cut a pass in two.
+            let writes = Control::attach().report("h1").requests.writes;
+            assert!(writes < 2 + PUTS.len() as u64, "{writes} writes");
+        } else {
+            member.await_signal(0, PUTS.len() as u64);
+            PUTS.into_iter()
+                .for_each(|(from, to)| member.target.buffer().check(64 * to, 64, from as u64).unwrap());
+        }
+        rank.meet();
     });
 }
 

@@ -18,39 +18,43 @@ use crate::bench::instructions::settle;
 use crate::bench::paths::verdict;
 
 const SIZE: usize = 64;
-/// Puts in one pass of the caller. NCCL's proxies start all that are ready.
-const PASSES: [usize; 4] = [1, 8, 32, 256];
-/// What NCCL allows in flight to one peer.
-const JUDGED: usize = 256;
+/// Puts in one pass of the caller, and how far apart they lie. NCCL's proxies start all that are ready, up to 256.
+const PASSES: [(usize, usize); 6] =
+    [(1, APART), (8, APART), (32, APART), (256, APART), (32, SIZE), (256, SIZE)];
+/// With gaps between them, no two puts can be merged.
+const APART: usize = 2 * SIZE;
 const TARGET: f64 = 0.5;
 const KINDS: [(Kind, &str); 2] = [(Kind::Host, "host"), (Kind::HostAsDevice, "device")];
-/// Counted passes: enough to take in work that is done once in a while.
-const REPEATS: usize = 32;
+const LAYOUTS: [&str; 2] = ["adjoining", "scattered"];
 const WARM_UP: usize = 4;
+
+/// Counted passes: enough to take in work that is done once in a while.
+fn repeats(pass: usize) -> usize {
+    (2048 / pass).min(64)
+}
 
 /// Boots the guest, and prints the counts.
 pub fn run(arguments: &[String]) -> Result<()> {
     let counts = Counts::take(super::GROUP, arguments)?;
     println!("instructions: for each {SIZE}-byte put with a strong signal, at both ends");
-    println!("{:8}{:>8}{:>10}{:>10}{:>8}", "memory", "a pass", "nccl:ib", "braid", "ratio");
-    let (mut worst, tables) = (0.0_f64, tables());
-    for (row, (memory, pass)) in
+    println!("{:8}{:>8}{:>12}{:>10}{:>10}{:>8}", "memory", "a pass", "places", "nccl:ib", "braid", "ratio");
+    let (mut worst, tables) = ([0.0_f64; 2], tables());
+    for (row, (memory, (pass, stride))) in
         KINDS.iter().flat_map(|(_, memory)| PASSES.map(|pass| (memory, pass))).enumerate()
     {
         let cost = |table: usize| {
             let (Table::Braid(library, _) | Table::Stock(library)) = &tables[table];
             let [own, others] = counts.of(row + table * KINDS.len() * PASSES.len(), library)?;
-            anyhow::Ok((own + others) as f64 / (REPEATS * pass) as f64)
+            anyhow::Ok((own + others) as f64 / (repeats(pass) * pass) as f64)
         };
-        let (braid, stock) = (cost(0)?, cost(1)?);
-        println!("{memory:8}{pass:8}{stock:10.0}{braid:10.0}{:8.2}", braid / stock);
-        worst = if pass == JUDGED { worst.max(braid / stock) } else { worst };
+        let (braid, stock, layout) = (cost(0)?, cost(1)?, usize::from(stride == APART));
+        println!("{memory:8}{pass:8}{:>12}{stock:10.0}{braid:10.0}{:8.2}", LAYOUTS[layout], braid / stock);
+        worst[layout] = worst[layout].max(if pass == 256 { braid / stock } else { 0.0 });
     }
-    verdict(
-        &format!("in passes of {JUDGED}, the worse ratio is {worst:.2}"),
-        &TARGET.to_string(),
-        worst <= TARGET,
-    );
+    for (layout, worst) in LAYOUTS.into_iter().zip(worst) {
+        let finding = format!("for {layout} puts in passes of 256, the worse ratio is {worst:.2}");
+        verdict(&finding, &TARGET.to_string(), worst <= TARGET);
+    }
     println!(
         "For callgrind_annotate, Braid's rows and then NCCL's are part.1, ... in {}",
         counts.folder.display()
@@ -65,13 +69,13 @@ pub fn inside() -> Result<()> {
         for (kind, _) in KINDS {
             let mut members = pair(&table, kind)?;
             let _background = Parked::threads("braid-")?;
-            for (word, pass) in PASSES.into_iter().enumerate() {
+            for (word, (pass, stride)) in PASSES.into_iter().enumerate() {
                 let before = rail.devices[1].received_packets()?;
-                (0..WARM_UP + REPEATS)
-                    .try_for_each(|round| one_pass(&mut members, &rail, (word, pass), round))?;
+                (0..WARM_UP + repeats(pass))
+                    .try_for_each(|round| one_pass(&mut members, &rail, (word, pass, stride), round))?;
                 let packets = rail.devices[1].received_packets()? - before;
                 ensure!(
-                    packets >= (REPEATS * pass) as u64,
+                    packets >= (repeats(pass) * if stride == APART { pass } else { 1 }) as u64,
                     "{} sent only {packets} RDMA packets",
                     name(&table)
                 );
@@ -89,7 +93,7 @@ fn pair(table: &Table, kind: Kind) -> Result<[Member; 2]> {
     communicator.abandon();
     let handles = &[near_handle, far_handle];
     let join = |listener: braid_host::one_sided::Listener, rank| {
-        Member::new(&listener.connect(handles, rank, Caller::Gin)?, ONE_CONTEXT, 2 * SIZE * JUDGED, [kind; 2])
+        Member::new(&listener.connect(handles, rank, Caller::Gin)?, ONE_CONTEXT, 256 * APART, [kind; 2])
     };
     thread::scope(|scope| {
         let far = scope.spawn(|| join(far, 1));
@@ -101,12 +105,11 @@ fn pair(table: &Table, kind: Kind) -> Result<[Member; 2]> {
 fn one_pass(
     [origin, target]: &mut [Member; 2],
     rail: &Rail,
-    (word, puts): (usize, usize),
+    (word, puts, stride): (usize, usize, usize),
     round: usize,
 ) -> Result<()> {
     let (counted, seed) = (round >= WARM_UP, round as u64);
-    // With gaps between them, no two puts can be merged.
-    let offsets = (0..puts).map(|put| 2 * SIZE * put);
+    let offsets = (0..puts).map(|put| stride * put);
     let mut open = std::collections::VecDeque::new();
     for offset in offsets.clone() {
         origin.source.buffer().fill(offset, SIZE, seed);

@@ -42,6 +42,11 @@ impl Context {
         &self.object.net
     }
 
+    /// What `init` gave, which NCCL also hands to the RMA transport.
+    pub fn raw(&self) -> Opaque {
+        self.object.raw
+    }
+
     /// The number of devices, fused ones included.
     pub fn devices(&self) -> Result<usize> {
         let devices = required("devices", by_version!(self.net().table(), table => table.devices))?;

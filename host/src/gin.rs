@@ -54,6 +54,18 @@ impl Contexts {
         self.handle
     }
 
+    /// Calls `ginProgress`, if the handle asks for that.
+    pub fn progress(&mut self) -> Result<()> {
+        let Object { raw, plugin, .. } = &self.object;
+        match plugin.table() {
+            Table::GinV14(table) if self.handle.needs_proxy_progress != 0 => {
+                // SAFETY: the context is open.
+                plugin.check("ginProgress", unsafe { required("ginProgress", table.gin_progress)?(*raw) })
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Calls `queryLastError`.
     pub fn has_failed(&self) -> Result<bool> {
         let mut failed = false;

@@ -83,6 +83,23 @@ impl Drop for Library {
     }
 }
 
+/// Opens what NCCL would for `NCCL_<KIND>_PLUGIN=name`, for good. It gives the file, and each version of that kind's
+/// table in it, newest first, whether or not this crate can call it.
+pub fn exports(kind: &str, name: &str) -> Result<(PathBuf, Vec<u32>), String> {
+    const NEWEST: u32 = 40;
+    let library = Box::leak(Box::new(Library::open_plugin(kind, name)?));
+    let stem = match kind {
+        "net" => "ncclNetPlugin",
+        "rma" => "ncclRmaPlugin",
+        "gin" => "ncclGinPlugin",
+        _ => "ncclProfiler",
+    };
+    let is_exported = |version: &u32| {
+        CString::new(format!("{stem}_v{version}")).is_ok_and(|symbol| library.symbol(&symbol).is_some())
+    };
+    Ok((library.path(), (1..=NEWEST).rev().filter(is_exported).collect()))
+}
+
 /// Copies a C string.
 ///
 /// # Safety

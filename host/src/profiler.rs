@@ -92,26 +92,18 @@ impl Profiler {
         self.mask.load(Ordering::Relaxed).cast_unsigned().into()
     }
 
-    /// Gives the context.
+    /// Gives the context. An empty name goes as NULL, like that of a communicator that has none.
     pub fn init(&self, Member { id, name, nodes, ranks, rank }: Member<'_>) -> Result<Handle> {
         let name = CString::new(name).map_err(|error| Error::Usage(error.to_string()))?;
+        let name = if name.is_empty() { std::ptr::null() } else { name.as_ptr() };
         let (mut context, mask, logger) = (null_mut(), self.mask.as_ptr(), Some(log::braid_host_logger as _));
         // SAFETY: each version gets its own arguments, and the mask lasts.
         let status = unsafe {
             if self.version == 4 {
                 let init = required("init", (*std::ptr::from_ref(self.table).cast::<TableV4>()).init)?;
-                init(&mut context, mask, name.as_ptr(), id, nodes, ranks, rank, logger)
+                init(&mut context, mask, name, id, nodes, ranks, rank, logger)
             } else {
-                required("init", self.table.init)?(
-                    &mut context,
-                    id,
-                    mask,
-                    name.as_ptr(),
-                    nodes,
-                    ranks,
-                    rank,
-                    logger,
-                )
+                required("init", self.table.init)?(&mut context, id, mask, name, nodes, ranks, rank, logger)
             }
         };
         crate::error::check(&None, "init", status).map(|()| context.addr())

@@ -163,6 +163,15 @@ impl Plugin {
         self.0.version
     }
 
+    /// Calls `getGinProperties`, which only GIN's version 14 has.
+    pub fn gin_properties(&self) -> Result<gin::Properties> {
+        let Table::GinV14(table) = self.table() else { return Err(Error::Missing("getGinProperties")) };
+        let (get, mut properties) =
+            (required("getGinProperties", table.get_gin_properties)?, Default::default());
+        // SAFETY: the pointer is to a local.
+        self.check("getGinProperties", unsafe { get(&mut properties) }).map(|()| properties)
+    }
+
     /// Makes the context of the communicator with hash `comm_id`.
     pub fn init(&self, comm_id: u64) -> Result<Communicator> {
         let (init, mut raw) = (required("init", common!(self, init))?, ptr::null_mut());
@@ -202,6 +211,14 @@ impl Communicator {
 
     /// Calls `finalize`.
     pub fn finalize(mut self) -> Result<()> {
+        self.0.close()
+    }
+
+    /// Calls `finalize` twice, as NCCL does when it passes over a GIN plugin and finds no other.
+    pub fn finalize_twice(mut self) -> Result<()> {
+        let closer = self.0.closer;
+        self.0.close()?;
+        self.0.closer = closer;
         self.0.close()
     }
 

@@ -4,6 +4,7 @@
 //! `records`. `launch` starts jobs, and `text` is for all.
 
 mod bench;
+mod check;
 mod export;
 mod job;
 mod launch;
@@ -30,6 +31,7 @@ enum Command {
     Top(top::Options),
     Export(export::Options),
     Bench(bench::Options),
+    Check(check::Options),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +43,7 @@ fn main() -> ExitCode {
         Command::Top(options) => finish(top::run(&options)),
         Command::Export(options) => finish(export::run(&options)),
         Command::Bench(options) => finish(bench::run(&options)),
+        Command::Check(options) => finish(check::run(&options)),
     }
 }
 

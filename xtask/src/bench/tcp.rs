@@ -13,7 +13,7 @@ use super::spread::Spread;
 
 pub const ROWS: [&str; 5] = ["latency", "rate", "bandwidth-512k", "bandwidth-4m", CAPPED];
 const CAPPED: &str = "capped";
-const LINK_MBPS: u32 = 2000;
+pub const LINK_MBPS: u32 = 2000;
 
 pub fn run(rows: &[&str]) -> Result<()> {
     for &row in rows {

@@ -15,7 +15,7 @@ type Times = [f64; SIZES.len()];
 
 pub fn run(rows: &[&str]) -> Result<()> {
     rows.iter().try_for_each(|&row| match row {
-        "tcp" => compare("loopback TCP", "Socket", 7, |is_braid| time(tcp_job(is_braid))),
+        "tcp" => compare("loopback TCP", "Socket", 5, |is_braid| time(tcp_job(is_braid, "20"))),
         "capped" => compare("loopback TCP, each flow capped at a quarter of the link", "Socket", 3, capped),
         _ => compare("the fake verbs library", "IB", 3, verbs),
     })
@@ -40,17 +40,17 @@ fn job(is_braid: bool, transport: &str, peer: &str) -> Job {
     }
 }
 
-fn tcp_job(is_braid: bool) -> Job {
-    job(is_braid, "tcp", "Socket").env("SIM_ITERS", "4")
+fn tcp_job(is_braid: bool, length: &str) -> Job {
+    job(is_braid, "tcp", "Socket").env("SIM_ITERS", length)
 }
 
 fn capped(is_braid: bool) -> Result<Times> {
     // A child cannot build.
-    tcp_job(is_braid).command()?;
+    tcp_job(is_braid, "1").command()?;
     let mut child = Process::new().unshare(&["net"]).spawn(is_braid, |is_braid, parent| {
         // Loopback carries both directions.
         shaping::cap_flows(2 * LINK_MBPS, LINK_MBPS / 4);
-        parent.send(&time(tcp_job(is_braid)).unwrap());
+        parent.send(&time(tcp_job(is_braid, "4")).unwrap());
     });
     let times = child.recv();
     child.join();

@@ -65,10 +65,6 @@ impl Growth {
         }
     }
 
-    pub fn shared(&self) -> &Shared {
-        &self.allowance.shared
-    }
-
     /// Hears where the receiver's door is, or why there is none.
     pub fn hear(&mut self, door: Result<(u16, Token), String>, control: &mut Control) {
         let Step::Asked(count) = self.step else { return };

@@ -22,7 +22,8 @@ const WORTH_HOLDING: usize = 32 << 10;
 const SLICES_PER_WRITE: usize = 64;
 /// Copying a lone message this short behind its header is cheaper than a gathering write.
 const WORTH_COPYING: usize = 240;
-/// Bytes that wait in the kernel only fall out of the cache. This does not limit those on the wire.
+/// Bytes that wait in the kernel fall out of the cache, and a sender that is never kept waiting misses its backlog.
+/// This does not limit those on the wire.
 const MOST_UNSENT: u32 = 256 << 10;
 /// The receiver's requests are heard at least once in so many bytes, which bounds what it must set aside.
 const LOOK_AFTER_BYTES: usize = 16 << 20;
@@ -59,7 +60,7 @@ impl Sender {
             control: Control::new(ends, channel, &sockets, shared),
             stripes: Stripes::new(shared.settings.smallest_stripe),
             growth: Growth::new(shared),
-            sockets: sockets.into_iter().map(|socket| Lane::new(socket, 0, shared)).collect(),
+            sockets: sockets.into_iter().map(|socket| Lane::new(socket, 0)).collect(),
             queue: VecDeque::with_capacity(GROUPS * GROUP_SIZE),
             written: 0,
             held: 0,
@@ -140,10 +141,9 @@ impl Sender {
         if let Some(added) =
             self.growth.poll(self.sockets.iter().map(|lane| &*lane.socket), &mut self.control)
         {
-            let (message, shared) = (self.written + self.queue.len() as u64, self.growth.shared());
-            self.sockets.extend(
-                self.control.adopt(added).into_iter().map(|socket| Lane::new(socket, message, shared)),
-            );
+            let message = self.written + self.queue.len() as u64;
+            self.sockets
+                .extend(self.control.adopt(added).into_iter().map(|socket| Lane::new(socket, message)));
         }
     }
 
@@ -169,11 +169,9 @@ impl Sender {
 }
 
 impl Lane {
-    fn new(socket: Arc<TcpStream>, message: u64, shared: &Shared) -> Self {
-        if shared.settings.send_buffer.is_none() {
-            // A kernel that refuses is only a little slower.
-            let _ = SockRef::from(&socket).set_tcp_notsent_lowat(MOST_UNSENT);
-        }
+    fn new(socket: Arc<TcpStream>, message: u64) -> Self {
+        // A kernel that refuses is only slower.
+        let _ = SockRef::from(&socket).set_tcp_notsent_lowat(MOST_UNSENT);
         Self { socket, message, done: 0 }
     }
 

@@ -24,8 +24,9 @@ const BOND_TARGET: f64 = 1.8;
 
 const LOSS_SIZE: usize = 16 << 10;
 const LOSS_RUNS: usize = 3;
-/// How long to wait for a table that has stopped.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for NCCL's transport, which has no other path. Braid gets far longer, so that a busy machine
+/// shows as a long pause and not as an endless one.
+const STOCK_PATIENCE: Duration = Duration::from_secs(5);
 const PAUSE_TARGET: Duration = Duration::from_secs(1);
 
 pub fn inside(rows: &[&str]) -> Result<()> {
@@ -103,13 +104,14 @@ fn lose(rails: &mut [Rail], table: &Table, cut: Cut) -> Result<Option<Duration>>
     let cut_at = now();
     rails[0].wire.cut(cut)?;
     let at_cut = wires(rails, [0; 2])?;
-    let pause = stream.delivers_within(32 * WINDOW, PATIENCE).then(|| stream.longest_pause(cut_at));
+    let patience = if matches!(table, Table::Stock(_)) { STOCK_PATIENCE } else { braid_host::PATIENCE };
+    let pause = stream.delivers_within(32 * WINDOW, patience).then(|| stream.longest_pause(cut_at));
     if let Some(pause) = pause {
         stream.finish();
         let after = megabytes(&wires(rails, at_cut)?);
         println!("  {:8} longest pause {pause:.1?}; after the cut the wires carried {after}", name(table));
     } else {
-        println!("  {:8} stopped, and was ended {PATIENCE:?} after the cut", name(table));
+        println!("  {:8} stopped, and was ended {patience:?} after the cut", name(table));
     }
     rails[0].wire.restore(cut)?;
     Ok(pause)

@@ -1,10 +1,11 @@
 //! Every operation, at every size, to another rank and to self.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use braid_host::one_sided::{Team, Version};
-use braid_host::rma::{Config, ONE_CONTEXT, Signal, Transfer};
-use braid_host::wait;
+use braid_host::rma::{Config, ONE_CONTEXT, Request, Signal, Transfer};
+use braid_host::{wait, wait_for};
 use braid_suites::Channel;
 use braid_suites::rma::{Kind, Member, Rank, TCP, Table};
 
@@ -163,28 +164,39 @@ fn a_gibibyte_is_put_fetched_and_put_to_self() {
         if rank.index == 0 {
             mark(member.source.buffer().words(), 1);
             let put = member.context.put_signal(1, all, Signal { strong: false, ..tick }).unwrap();
-            member.complete([put]);
+            complete(&mut member, put);
+        }
+        rank.meet();
+        if rank.index == 0 {
             let get = member.context.get(1, Transfer { from: all.to, ..all }).unwrap();
-            member.complete([get]);
+            complete(&mut member, get);
             let flush = member.context.flush(Some(&member.signals)).unwrap();
             member.complete(flush);
             assert!(is_marked(&member, 1), "the get");
-            mark(member.source.buffer().words(), 2);
-            let to_self = member.context.put_signal(0, all, tick).unwrap();
-            member.await_signal(0, 1);
-            assert!(is_marked(&member, 2), "the put to self");
-            member.complete([to_self]);
-            member.signal(1, 1, 1);
         } else {
             member.await_signal(0, 1);
             assert!(is_marked(&member, 1), "the put");
-            member.await_signal(1, 1);
+        }
+        rank.meet();
+        if rank.index == 0 {
+            mark(member.source.buffer().words(), 2);
+            let to_self = member.context.put_signal(0, all, tick).unwrap();
+            complete(&mut member, to_self);
+            member.await_signal(0, 1);
+            assert!(is_marked(&member, 2), "the put to self");
         }
         rank.meet();
     }
+    /// On a busy machine, fresh pages alone can take minutes.
+    fn complete(member: &mut Member, mut request: Request) {
+        let is_done = || Ok(member.context.test(&mut request)?.then_some(()));
+        wait_for("a gibibyte", Duration::from_secs(170), is_done).unwrap();
+    }
     // One after the other, since each takes 3 GiB.
-    assert!(Rig::tcp(2).run(Kind::Host, body).carried(0, TCP) >= LEN as u64);
-    let rig = Rig::fake(crate::rig::changed(hosts(2, 1), |_, host| host.hides_writes = false));
+    let limit = Duration::from_secs(600);
+    assert!(Rig::tcp(2).deadline(limit).run(Kind::Host, body).carried(0, TCP) >= LEN as u64);
+    let rig =
+        Rig::fake(crate::rig::changed(hosts(2, 1), |_, host| host.hides_writes = false)).deadline(limit);
     rig.run(Kind::Device, body);
     assert!(["h0", "h1"].iter().all(|host| rig.fabric().report(host).bytes_received >= LEN as u64));
 }

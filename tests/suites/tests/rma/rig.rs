@@ -66,6 +66,11 @@ impl Rig {
         self
     }
 
+    pub fn deadline(mut self, limit: Duration) -> Self {
+        self.processes.iter_mut().for_each(|process| *process = process.clone().deadline(limit));
+        self
+    }
+
     pub fn table(mut self, table: Table) -> Self {
         self.table = Some(table);
         self

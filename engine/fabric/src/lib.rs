@@ -17,6 +17,7 @@ mod records;
 pub mod rma;
 mod setup;
 pub mod stream;
+pub mod survey;
 mod sysfs;
 mod throttle;
 mod workers;

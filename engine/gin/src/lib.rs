@@ -17,4 +17,5 @@ mod thread;
 
 pub use contexts::Contexts;
 pub use offer::Offer;
+pub use placement::Placement;
 pub use team::Team;

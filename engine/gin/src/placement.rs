@@ -8,7 +8,7 @@ use braid_ffi::numa::{self, MAX_CPUS, Word, Words};
 
 /// Where a connection's threads run, and where its queues lie.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
+pub enum Placement {
     Near {
         node: usize,
         cpus: BTreeSet<usize>,

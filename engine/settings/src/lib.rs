@@ -131,6 +131,11 @@ const NOT_APPLICABLE: &[(&str, &str)] = &[
     ("NCCL_SOCKET_INLINE", "a header always shares a write with its data"),
 ];
 
+/// Every variable that Braid reads.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    Settings::TABLE.iter().chain(Gin::TABLE).chain(Recording::TABLE).map(|row| row.0)
+}
+
 /// A copy of the environment. Take it only in `init`: another thread may be changing it later.
 pub fn environment() -> Vec<(String, String)> {
     let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();

@@ -125,6 +125,24 @@ impl Context {
         self.verbs.mlx5.as_ref().filter(|_| self.is_mlx5)
     }
 
+    /// Whether libmlx5 is loaded, and drives this device.
+    pub fn is_mlx5(&self) -> bool {
+        self.is_mlx5
+    }
+
+    /// The features that the libraries are too old for, each with the symbol version that it needs.
+    pub fn missing_features(&self) -> Vec<&'static str> {
+        let (verbs, mlx5) = (&self.verbs.calls, self.mlx5());
+        let features = [
+            (verbs.ibv_reg_mr_iova2.is_none(), "relaxed ordering (IBVERBS_1.8)"),
+            (verbs.ibv_set_ece.is_none(), "ECE (IBVERBS_1.10)"),
+            (verbs.ibv_reg_dmabuf_mr.is_none(), "dma-buf (IBVERBS_1.12)"),
+            (mlx5.is_some_and(|it| it.mlx5dv_modify_qp_lag_port.is_none()), "bond port affinity (MLX5_1.14)"),
+            (mlx5.is_some_and(|it| it.mlx5dv_reg_dmabuf_mr.is_none()), "Data Direct (MLX5_1.25)"),
+        ];
+        features.into_iter().filter_map(|(is_missing, name)| is_missing.then_some(name)).collect()
+    }
+
     pub fn limits(&self) -> Result<DeviceLimits> {
         let mut raw = ibv_device_attr::default();
         // SAFETY: the context is open, and `raw` is writable.

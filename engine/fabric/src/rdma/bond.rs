@@ -7,17 +7,17 @@ use crate::{joined, sysfs};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Bond {
     pub name: String,
-    mode: String,
-    members: Vec<Member>,
+    pub mode: String,
+    pub members: Vec<Member>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Member {
-    name: String,
-    up: bool,
+pub(crate) struct Member {
+    pub name: String,
+    pub up: bool,
     /// Whether the bond sends on it. An 802.3ad member outside the active aggregator is up, but a backup.
-    active: bool,
-    speed_mbps: Option<u32>,
+    pub active: bool,
+    pub speed_mbps: Option<u32>,
 }
 
 impl Bond {

@@ -18,7 +18,7 @@ impl Gid {
         Ipv6Addr::from(self.0).to_canonical()
     }
 
-    fn is_link_local(self) -> bool {
+    pub fn is_link_local(self) -> bool {
         self.0[..8] == [0xfe, 0x80, 0, 0, 0, 0, 0, 0]
     }
 
@@ -54,7 +54,7 @@ impl fmt::Display for Gid {
 pub(crate) struct Slot {
     pub index: u8,
     pub gid: Gid,
-    roce_version: Option<u8>,
+    pub roce_version: Option<u8>,
     pub interface: Option<String>,
 }
 
@@ -90,6 +90,28 @@ impl Slot {
         })
     }
 
+    pub fn all(port: &Port, state: &PortState) -> Vec<Self> {
+        let indices = (0..=u8::MAX).take_while(|&index| u32::from(index) < state.gid_slots);
+        indices.filter_map(|index| Self::read(port, index)).collect()
+    }
+
+    /// Why this slot is, or is not, the one that [`choose`] gave.
+    pub fn standing(&self, chosen: Option<&Self>, settings: &Settings) -> &'static str {
+        let is_chosen = chosen == Some(self);
+        match (self.rank(), chosen.map(Self::rank)) {
+            _ if settings.gid_index.is_some() && is_chosen => "NCCL_IB_GID_INDEX names it",
+            _ if settings.gid_index.is_some() => "NCCL_IB_GID_INDEX names another slot",
+            _ if is_chosen => "the best that the settings allow",
+            _ if !self.is_allowed(settings) => {
+                "NCCL_IB_ROCE_VERSION_NUM, NCCL_IB_ADDR_FAMILY or NCCL_IB_ADDR_RANGE rules it out"
+            }
+            ((true, ..), Some((false, ..))) => "a link-local address crosses no router",
+            ((_, true, _), Some((_, false, _))) => "RoCE v1 crosses no router",
+            ((.., true), Some((.., false))) => "IPv4 is preferred",
+            _ => "an earlier slot is as good; NCCL_IB_ADDR_RANGE chooses between them",
+        }
+    }
+
     fn is_allowed(&self, settings: &Settings) -> bool {
         settings.roce_version.zip(self.roce_version).is_none_or(|(wanted, version)| wanted == version)
             && settings.gid_family.is_none_or(|family| family == Family::of(self.gid.ip()))
@@ -122,8 +144,7 @@ pub(super) fn choose(
     if let Some(before) = before.filter(unmoved) {
         return Ok(before.clone());
     }
-    let indices = (0..=u8::MAX).take_while(|&index| u32::from(index) < state.gid_slots);
-    let slots: Vec<_> = indices.filter_map(|index| Slot::read(port, index)).collect();
+    let slots = Slot::all(port, state);
     let same =
         |slot: &&Slot| before.is_some_and(|it| (it.gid, it.roce_version) == (slot.gid, slot.roce_version));
     let moved = slots.iter().find(same);

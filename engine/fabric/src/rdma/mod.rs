@@ -12,8 +12,9 @@ mod port;
 mod strand;
 
 pub(crate) use address::Class;
+pub(crate) use bond::Bond;
 pub(crate) use cache::{Range, Registration};
-pub(crate) use gid::Gid;
+pub(crate) use gid::{Gid, Slot};
 pub(crate) use inventory::{Inventory, PortNews};
 pub(crate) use loopback::Loopback;
 pub(crate) use port::Port;

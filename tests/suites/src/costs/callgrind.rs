@@ -30,7 +30,7 @@ impl Counts {
 
     /// The words to put before a program.
     pub fn callgrind(&self) -> Vec<String> {
-        let words = "valgrind --quiet --tool=callgrind --vgdb=no --compress-strings=no --compress-pos=no \
+        let words = "valgrind --quiet --tool=callgrind --vgdb=no --fair-sched=yes --compress-strings=no --compress-pos=no \
                      --collect-atstart=no --toggle-collect=callgrind_counted --dump-after=callgrind_end_part";
         let output = format!("--callgrind-out-file={}", self.folder.join("part").display());
         words.split(' ').map(String::from).chain([output]).collect()

@@ -105,7 +105,8 @@ pub(super) unsafe extern "C" fn irecv<N: Net>(
             };
             (driver.events.is_none() || parents.is_null() || (*parents).is_null()).then_some(())?;
             let region = Some(&regions.as_ref()?.cast::<Registered<N::Region>>().as_ref()?.region);
-            let one = Receive { buffer: unlent(*data, LONGEST.min(*lens)), tag: *tags, region };
+            (*lens <= LONGEST).then_some(())?;
+            let one = Receive { buffer: unlent(*data, *lens), tag: *tags, region };
             let made = N::quick_receive(receiver, &one)?;
             request.write(driver.keep(made, State::ReceivingOne, 1));
             Some(())

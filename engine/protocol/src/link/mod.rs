@@ -206,7 +206,8 @@ pub struct Link {
     carriers: Vec<StrandId>,
     /// The first carrier, unless that is the socket.
     lead: Option<StrandId>,
-    /// Whether that is the first strand, and no other is live.
+    /// Whether that is the first strand, and whether no other is live besides.
+    is_led_by_first: bool,
     has_only_first: bool,
     /// Counts changes to those lists.
     generation: u64,
@@ -249,6 +250,7 @@ impl Link {
             live: Vec::new(),
             carriers: Vec::new(),
             lead: None,
+            is_led_by_first: false,
             has_only_first: false,
             generation: 0,
             losses: Vec::new(),
@@ -337,6 +339,11 @@ impl Link {
     #[inline]
     pub fn lead(&self) -> Option<StrandId> {
         self.lead
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_led_by_first(&self) -> bool {
+        self.is_led_by_first
     }
 
     /// Whether a poll of the first strand shows all that there is to see.
@@ -430,7 +437,8 @@ impl Link {
         self.carriers.clear();
         self.carriers.extend(self.live.iter().filter(|id| Some(standing(id)) == best));
         self.lead = self.carriers.first().copied().filter(|id| of(id).role != Role::Socket);
-        self.has_only_first = self.lead == Some(0) && self.live.len() == 1;
+        self.is_led_by_first = self.lead == Some(0);
+        self.has_only_first = self.is_led_by_first && self.live.len() == 1;
         self.generation += 1;
     }
 }

@@ -22,7 +22,7 @@ pub use piece::{Part, Piece};
 pub use receiver::{Filled, Receiver};
 pub use sender::{SendId, Sender};
 
-use crate::schedule::pace::{LARGEST_PIECE, SMALLEST_PIECE};
+use crate::schedule::pace::{LARGEST_PIECE, SMALLEST_PIECE, WORTH_TIMING};
 use crate::{Outlet, StrandId, Wire};
 
 /// Groups in flight on one link.
@@ -36,6 +36,8 @@ pub const KEYS: usize = 9;
 pub const COPIES: usize = 8;
 pub const LONGEST_COPY: u32 = 4 << 10;
 
+/// A message this long is timed, and gets a doorbell of its own.
+pub const LARGE: u32 = WORTH_TIMING;
 /// No piece is longer than this.
 pub const LONGEST_PIECE: u32 = LARGEST_PIECE + SMALLEST_PIECE;
 
@@ -105,7 +107,7 @@ pub struct LoneOffer {
     pub takes_copies: bool,
 }
 
-/// The first strand, while it is live and is not the socket, for small sends that need nothing else.
+/// The first strand, while it is live and is not the socket, for sends that need nothing else.
 pub trait SendLane {
     /// How many calls of [`write`](Self::write) it can take.
     fn room(&mut self) -> u64;
@@ -114,6 +116,9 @@ pub trait SendLane {
 
     /// Queues a whole message and gives its position, unless it is empty or not small.
     fn write(&mut self, id: BufferId, source: Buffer, offer: &LoneOffer) -> Option<u64>;
+
+    /// The same for any message that is one piece. It takes the room of two.
+    fn write_large(&mut self, id: BufferId, source: Buffer, offer: &LoneOffer) -> u64;
 
     fn ring(&mut self);
 

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use super::run::Run;
 use super::{
-    Buffer, BufferId, COPIES, FIRST, GROUP_SIZE, GROUPS, Offer, Piece, SendWire, Write, buffer_id, slot_of,
+    Buffer, BufferId, COPIES, FIRST, GROUP_SIZE, GROUPS, LARGE, Offer, Piece, SendWire, Write, buffer_id,
+    slot_of,
 };
 use crate::link::{Config, Failure, Link, Role, Traffic};
 use crate::schedule::Scheduler;
@@ -95,7 +96,7 @@ impl Outbox {
             self.messages[usize::from(id)] = Message { source, group, unacked: 1, held: false };
             let stretch = Stretch { id: id.into(), offset: 0, len: source.len };
             self.strands[usize::from(FIRST)].flying.push_back((position, stretch));
-            self.scheduler.posted_untimed(FIRST, source.len);
+            self.scheduler.posted_untimed(FIRST, if source.len < LARGE { source.len } else { 0 });
             self.needs_pump = true;
         }
         self.run.end();
@@ -239,7 +240,7 @@ impl<W: SendWire> Traffic<W> for Outbox {
     #[inline]
     fn acked(&mut self, link: &mut Link, strand: StrandId, position: u64, wire: &mut W) {
         if strand == FIRST {
-            self.strands[usize::from(strand)].acked += self.run.land(position, link);
+            self.land_run(position, link, wire);
         }
         let bytes = self.land(link, strand, |at, _| at <= position);
         self.scheduler.acked(strand, bytes, self.backlog, wire);

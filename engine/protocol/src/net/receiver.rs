@@ -37,7 +37,7 @@ impl Receiver {
 
     #[inline(always)]
     pub fn quick_receive(&mut self, buffer: Buffer, wire: &mut impl ReceiveWire) -> Option<usize> {
-        (self.link.lead() == Some(FIRST)).then_some(())?;
+        self.link.is_led_by_first().then_some(())?;
         let (mut lane, number) = (wire.receive_lane(FIRST)?, self.inbox.next);
         let group = &mut self.inbox.groups[slot_of(number)];
         if group.held || group.past != Past::Plain || !self.inbox.copies.is_empty() {

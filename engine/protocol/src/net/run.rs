@@ -1,4 +1,4 @@
-//! A run: small messages for consecutive groups of one buffer, all on the first strand.
+//! A run: whole messages for consecutive groups of one buffer, all on the first strand.
 //!
 //! It is a cheaper form of that strand's last flights, and is folded into them when anything else happens. It keeps
 //! no offers: the receiver repeats those that are unfilled before it sends a fence.
@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use super::outbox::Outbox;
 use super::{
-    Buffer, FIRST, GROUPS, POLLS_PER_TENDING, SendId, SendLane, SendWire, Sender, buffer_id, slot_of,
+    Buffer, FIRST, GROUPS, LARGE, POLLS_PER_TENDING, SendId, SendLane, SendWire, Sender, buffer_id, slot_of,
 };
 use crate::link::Link;
 
@@ -23,6 +23,8 @@ pub(super) struct Run {
     unrung: u64,
     /// Whether the last doorbell was for several.
     bursts: bool,
+    /// The bytes of its large messages, which the scheduler counts and times.
+    timed: u64,
     /// By slot, each with its position.
     sent: [(Buffer, u64); GROUPS],
 }
@@ -37,6 +39,7 @@ impl Run {
             done_below: group,
             unrung: group,
             bursts: false,
+            timed: 0,
             sent,
         }
     }
@@ -47,7 +50,7 @@ impl Run {
 
     /// Takes no more, and leaves what is in flight to the caller.
     pub fn end(&mut self) {
-        (self.groups.start, self.limit) = (self.groups.end, 0);
+        (self.groups.start, self.limit, self.timed) = (self.groups.end, 0, 0);
     }
 
     #[inline(always)]
@@ -65,7 +68,7 @@ impl Run {
 
     /// Ends the messages up to a position, and tells how many they were.
     #[inline(always)]
-    pub fn land(&mut self, position: u64, link: &mut Link) -> u64 {
+    fn land(&mut self, position: u64, link: &mut Link) -> u64 {
         let (first, mut group, mut bytes) = (self.groups.start, self.groups.start, 0);
         while group < self.groups.end && self.sent[slot_of(group)].1 <= position {
             bytes += u64::from(self.sent[slot_of(group)].0.len);
@@ -76,6 +79,26 @@ impl Run {
             link.count_deliveries(FIRST, group - first, bytes);
         }
         group - first
+    }
+}
+
+impl Outbox {
+    /// Ends the run's messages up to a position.
+    #[inline(always)]
+    pub fn land_run(&mut self, position: u64, link: &mut Link, wire: &mut impl SendWire) {
+        let first = self.run.groups.start;
+        self.strands[usize::from(FIRST)].acked += self.run.land(position, link);
+        if self.run.timed > 0 {
+            self.time_run(first, wire);
+        }
+    }
+
+    #[inline(never)]
+    fn time_run(&mut self, first: u64, wire: &mut impl SendWire) {
+        let lens = (first..self.run.groups.start).map(|group| self.run.sent[slot_of(group)].0.len);
+        let bytes = lens.filter(|&len| len >= LARGE).map(u64::from).sum();
+        self.run.timed -= bytes;
+        self.scheduler.acked(FIRST, bytes, 0, wire);
     }
 }
 
@@ -93,7 +116,7 @@ impl Sender {
         run.make_room(&mut lane);
     }
 
-    /// Adds a message to the run. If it gives `None`, it has done nothing.
+    /// Adds a small message to the run. If it gives `None`, it has done nothing.
     #[inline(always)]
     pub fn quick_send(&mut self, source: Buffer, wire: &mut impl SendWire) -> Option<SendId> {
         let (run, group) = (&mut self.outbox.run, self.group);
@@ -111,6 +134,23 @@ impl Sender {
         if !run.bursts && run.groups.start == group {
             run.ring(&mut lane);
         }
+        Some(SendId::InRun(group))
+    }
+
+    /// The same for a [`LARGE`] one.
+    #[inline(always)]
+    pub fn quick_send_large(&mut self, source: Buffer, wire: &mut impl SendWire) -> Option<SendId> {
+        let (Outbox { run, scheduler, .. }, group) = (&mut self.outbox, self.group);
+        let has_room = group + 1 < run.limit && run.generation == self.link.generation();
+        let mut lane = wire.send_lane().filter(|_| has_room && scheduler.takes_whole(FIRST, source.len))?;
+        let offer = lane.offer(group).filter(|it| it.tag == source.tag && it.len >= source.len)?;
+        run.sent[slot_of(group)] = (source, lane.write_large(buffer_id(slot_of(group), 0), source, &offer));
+        (self.group, run.groups.end) = (group + 1, group + 1);
+        run.ring(&mut lane);
+        run.make_room(&mut lane);
+        drop(lane);
+        run.timed += u64::from(source.len);
+        scheduler.posted(FIRST, source.len, wire);
         Some(SendId::InRun(group))
     }
 
@@ -137,16 +177,20 @@ impl Sender {
             return None;
         }
         let mut lane = wire.send_lane()?;
-        if !lane.is_quiet() {
-            let (position, is_all) = lane.take_acknowledgements();
-            outbox.strands[usize::from(FIRST)].acked += run.land(position, &mut self.link);
-            run.make_room(&mut lane);
-            is_all.then_some(())?;
-            if group < run.groups.start {
-                return Some(Poll::Ready(()));
-            }
+        // One that still waits for its doorbell cannot be done.
+        if group >= run.unrung || lane.is_quiet() {
+            run.ring(&mut lane);
+            return Some(Poll::Pending);
         }
-        run.ring(&mut lane);
-        Some(Poll::Pending)
+        let (position, is_all) = lane.take_acknowledgements();
+        drop(lane);
+        outbox.land_run(position, &mut self.link, wire);
+        let (run, lane) = (&mut outbox.run, &mut wire.send_lane()?);
+        run.make_room(lane);
+        if group < run.groups.start {
+            return is_all.then_some(Poll::Ready(()));
+        }
+        run.ring(lane);
+        is_all.then_some(Poll::Pending)
     }
 }

@@ -4,10 +4,9 @@ use std::task::Poll;
 
 use super::early::Early;
 use super::outbox::{MATCHED, Message, Outbox};
-use super::{Buffer, BufferId, GROUP_SIZE, POLLS_PER_TENDING, SendWire, buffer_id, slot_of};
+use super::{Buffer, BufferId, GROUP_SIZE, LARGE, POLLS_PER_TENDING, SendWire, buffer_id, slot_of};
 use crate::StrandId;
 use crate::link::{Config, Failure, Flow, Link};
-use crate::schedule::pace::WORTH_TIMING;
 
 /// The sending end of a link, and its leader.
 pub struct Sender {
@@ -55,7 +54,12 @@ impl Sender {
     /// Starts a send, and gives the id to test. `None` means that it must wait for an offer.
     pub fn send(&mut self, source: Buffer, wire: &mut impl SendWire) -> Result<Option<SendId>, Failure> {
         self.invite_run(wire);
-        if let Some(id) = self.quick_send(source, wire) {
+        let in_run = if source.len < LARGE {
+            self.quick_send(source, wire)
+        } else {
+            self.quick_send_large(source, wire)
+        };
+        if let Some(id) = in_run {
             return Ok(Some(id));
         }
         let others_in_flight = self.outbox.held > 0 || !self.outbox.run.groups.is_empty();
@@ -76,7 +80,7 @@ impl Sender {
             return self.link.failure().map_or(Ok(None), Err);
         }
         // A caller with other sends in flight is about to test them, and small sends can share that doorbell.
-        if !others_in_flight || source.len >= WORTH_TIMING {
+        if !others_in_flight || source.len >= LARGE {
             self.outbox.pump(&mut self.link, wire);
         }
         Ok(id)
@@ -193,7 +197,7 @@ impl Sender {
             index += 1;
         }
         self.outbox.needs_pump |= !self.outbox.run.groups.is_empty();
-        if self.outbox.needs_pump && (!self.is_done(id) || self.outbox.backlog >= WORTH_TIMING.into()) {
+        if self.outbox.needs_pump && (!self.is_done(id) || self.outbox.backlog >= LARGE.into()) {
             self.outbox.pump(&mut self.link, wire);
         }
         self.count_poll(wire);

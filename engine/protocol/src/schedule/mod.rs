@@ -62,6 +62,15 @@ impl Scheduler {
         self.paces[usize::from(strand)].queued += u64::from(len);
     }
 
+    /// Whether a strand that is on no bond can take so many bytes now, in one piece.
+    #[inline(always)]
+    pub fn takes_whole(&self, strand: StrandId, len: u32) -> bool {
+        let pace = &self.paces[usize::from(strand)];
+        self.bond_of[usize::from(strand)].is_none()
+            && pace.queued < pace.window
+            && cut(len, pace.piece) == len
+    }
+
     /// Catches up with the link's strands.
     #[inline]
     pub fn follow(&mut self, link: &Link) {

@@ -49,6 +49,7 @@ pub fn settle(fabric: &Control) -> Result<()> {
 pub fn per_message(table: usize, strands: usize, in_flight: usize) -> Result<[f64; 3]> {
     let (fabric, process) = one_host(strands)?;
     let mut child = process.spawn((table, strands, in_flight), |(table, strands, in_flight), parent| {
+        braid_host::log::echo(false);
         let (context, fabric, mut marks) = (open(table).unwrap(), Control::attach(), Vec::new());
         let device = |first| {
             if strands == 1 { first } else { context.fuse(&Vec::from_iter(first..first + strands)).unwrap() }

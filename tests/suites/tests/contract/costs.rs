@@ -17,7 +17,8 @@ fn a_message_asks_less_of_the_nics_than_with_nccls_own_transport() {
 /// The provider is a fake, so only the libraries' own instructions are compared.
 #[test]
 fn the_librarys_own_instructions_stay_a_share_of_nccls() {
-    const SHARES: [(&str, f64); 3] = [("message", 0.65), ("idle-test", 0.9), ("idle-isend", 0.5)];
+    const SHARES: [(&str, f64); 4] =
+        [("message", 0.65), ("large-message", 1.15), ("idle-test", 0.9), ("idle-isend", 0.5)];
     let (counts, (_fabric, process)) = (Counts::prepare("test").unwrap(), nic::one_host(1).unwrap());
     process.under(counts.callgrind()).run((), |(), _| {
         let (contexts, fabric) = ([0, 1].map(|table| nic::open(table).unwrap()), Control::attach());
@@ -34,5 +35,5 @@ fn the_librarys_own_instructions_stay_a_share_of_nccls() {
         println!("{row}: {:.0} instructions, and {:.0} for IB", own(0), own(1));
         own(0) <= most * own(1)
     });
-    assert_eq!(Vec::from_iter(shares), [true; 3]);
+    assert_eq!(Vec::from_iter(shares), [true; 4]);
 }

@@ -2,7 +2,7 @@
 
 use braid_ffi::verbs::{Local, Remote};
 use braid_protocol::StrandId;
-use braid_protocol::net::{Buffer, BufferId, LoneOffer, ReceiveLane, SendLane};
+use braid_protocol::net::{Buffer, BufferId, LoneOffer, Piece, ReceiveLane, SendLane};
 
 use super::Messages;
 use crate::link::Wires;
@@ -54,6 +54,17 @@ impl SendLane for Lane<'_> {
             }
             len => self.strand.write_listable(id, len, Local::new(source.address, len, key), remote),
         }
+    }
+
+    #[inline(always)]
+    fn write_large(
+        &mut self,
+        id: BufferId,
+        source: Buffer,
+        &LoneOffer { address, key, .. }: &LoneOffer,
+    ) -> u64 {
+        let piece = Piece::new(id, 0, source.len, source.len);
+        self.strand.write_alone(piece, self.load.local(source, 0), Remote { address, key })
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ mod wire;
 use std::task::Poll;
 
 use braid_protocol::link::Failure;
-use braid_protocol::net::{self, Buffer, GROUP_SIZE};
+use braid_protocol::net::{self, Buffer, GROUP_SIZE, LARGE};
 use nccl_plugin_api::net::{Receive, Route};
 use nccl_plugin_api::{ErrorKind, Result};
 
@@ -99,6 +99,9 @@ impl Sender {
         tag: i32,
         region: &Region,
     ) -> Option<SendId> {
+        if buffer.len() >= LARGE as usize {
+            return self.quick_send_large(buffer.address(), buffer.len(), tag, region);
+        }
         self.link.quickly(
             #[inline(always)]
             |end| match &mut end.core.half {
@@ -108,6 +111,17 @@ impl Sender {
                 Half::Receiving(_) => None,
             },
         )
+    }
+
+    /// It is marked cold only so that a small send keeps the registers.
+    #[cold]
+    #[inline(never)]
+    fn quick_send_large(&mut self, address: usize, len: usize, tag: i32, region: &Region) -> Option<SendId> {
+        let source = Buffer { address: address as u64, len: len.try_into().ok()?, tag, region: region.id() };
+        self.link.quickly(|end| match &mut end.core.half {
+            Half::Sending(sender) => sender.quick_send_large(source, &mut end.wires).map(SendId::pack),
+            Half::Receiving(_) => None,
+        })
     }
 
     /// Starts a send, and gives the id to test.

@@ -109,7 +109,11 @@ impl Strand {
             (self.block.array::<CELL_WORDS>(self.incoming_cell()), CELL_WORDS.min(len as usize / 8));
         let is_list = words[0].load(Ordering::Relaxed) == IS_LIST.into();
         if is_list {
-            (1..count).for_each(|index| self.cells.list[index] = words[index].load(Ordering::Relaxed));
+            self.cells
+                .list
+                .iter_mut()
+                .zip(words)
+                .for_each(|(kept, word)| *kept = word.load(Ordering::Relaxed));
             self.cells.untold = 1..count;
         }
         is_list

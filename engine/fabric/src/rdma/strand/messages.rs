@@ -2,13 +2,15 @@
 
 use braid_ffi::memory::{Watched, copy_in_order};
 use braid_ffi::verbs::{Local, Operation, Remote};
-use braid_protocol::net::{Buffer, BufferId, GROUP_SIZE, KEYS, LONGEST_COPY, LoneOffer, Offer, Part, Piece};
+use braid_protocol::net::{
+    Buffer, BufferId, GROUP_SIZE, KEYS, LARGE, LONGEST_COPY, LoneOffer, Offer, Part, Piece,
+};
 
 use super::{BYTES_PER_SIGNAL, RESERVE, Strand};
 use crate::rdma::mailbox::{self, OFFER_BYTES, TAKES_COPIES, WIDE};
 
 /// A longer write is heard of by itself.
-pub(super) const LONGEST_LISTED: u32 = 16 << 10;
+pub(super) const LONGEST_LISTED: u32 = LARGE - 1;
 
 /// What is the same in every offer in one region.
 #[derive(Clone, Copy, Default)]
@@ -62,7 +64,7 @@ impl Strand {
     }
 
     #[inline(never)]
-    fn write_alone(&mut self, piece: Piece, mut local: Local, remote: Remote) -> u64 {
+    pub fn write_alone(&mut self, piece: Piece, mut local: Local, remote: Remote) -> u64 {
         if self.chain.room() < 3 {
             self.ring();
         }
@@ -102,7 +104,7 @@ impl Strand {
 
     #[inline(always)]
     pub fn has_room_for_offers(&self) -> bool {
-        self.free_slots() > RESERVE && self.fault.is_none()
+        self.free_slots() > RESERVE
     }
 
     /// Writes a group's offers, or its receipt. `keys` describes a region.
@@ -126,11 +128,13 @@ impl Strand {
         self.activity.posted += 1;
         let (position, operation, local) =
             (self.activity.posted, Operation::Write(self.in_mailbox(at)), self.own(at, len));
-        let signalled = position & self.offer_signal_mask == 0;
-        if signalled {
+        let posted = if position & self.offer_signal_mask == 0 {
             self.activity.signalled = position;
-        }
-        if let Err(error) = self.chain.post_alone(&self.queue.pair, position, operation, local, signalled) {
+            self.chain.post_alone(&self.queue.pair, position, operation, local, true)
+        } else {
+            self.chain.post_alone(&self.queue.pair, position, operation, local, false)
+        };
+        if let Err(error) = posted {
             self.failed_call(&error);
         }
     }

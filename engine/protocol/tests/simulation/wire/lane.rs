@@ -1,6 +1,8 @@
 //! One strand of the simulated wire, for the protocol's quick forms.
 
-use braid_protocol::net::{Buffer, BufferId, LoneOffer, Offer, Part, Piece, ReceiveLane, SendLane, slot_of};
+use braid_protocol::net::{
+    Buffer, BufferId, LARGE, LoneOffer, Offer, Part, Piece, ReceiveLane, SendLane, slot_of,
+};
 use braid_protocol::{Event, Nanos, Outlet, StrandId, Wire};
 
 use super::SimulatedWire;
@@ -51,10 +53,13 @@ impl SendLane for Lane<'_> {
     }
 
     fn write(&mut self, id: BufferId, source: Buffer, offer: &LoneOffer) -> Option<u64> {
-        (1..16 << 10).contains(&source.len).then_some(())?;
+        (1..LARGE).contains(&source.len).then(|| self.write_large(id, source, offer))
+    }
+
+    fn write_large(&mut self, id: BufferId, source: Buffer, offer: &LoneOffer) -> u64 {
         let piece = Piece::new(id, 0, source.len, source.len);
         let work = Work::Piece { piece, source: source.address, target: offer.address, key: offer.key };
-        Some(self.wire.post(self.id, work, false, 0).expect("a run stays within its room"))
+        self.wire.post(self.id, work, false, 0).expect("a run stays within its room")
     }
 
     fn ring(&mut self) {

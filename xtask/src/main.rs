@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use braid_dist::{Architecture, Packages, Profile};
 use braid_rig::{build, process};
 use clap::{Parser, value_parser};
 
@@ -15,6 +16,12 @@ mod test;
 enum Task {
     /// Stage a release build in target/braid
     Build,
+    /// Make the tarball, deb, rpm and wheel in target/dist
+    Dist {
+        /// Only for x86_64, or only for aarch64
+        #[arg(long)]
+        arch: Option<Architecture>,
+    },
     /// Check format and lints, and run every suite
     Test,
     Bench(bench::Options),
@@ -35,6 +42,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Build => stage(),
+        Task::Dist { arch } => dist(arch),
         Task::Test => test::run(),
         Task::Bench(options) => bench::run(&options),
         Task::Simulate { seeds } => simulate(seeds),
@@ -51,6 +59,13 @@ fn stage() -> Result<()> {
         println!("{}", build::staged_plugin(kind)?.display());
     }
     println!("{}", build::staged_command()?.display());
+    Ok(())
+}
+
+fn dist(only: Option<Architecture>) -> Result<()> {
+    let architectures = only.map_or(Architecture::ALL.to_vec(), |only| vec![only]);
+    let made = braid_dist::make(&architectures, Profile::Release, &build::target_folder().join("dist"))?;
+    made.iter().flat_map(Packages::files).for_each(|file| println!("{}", file.display()));
     Ok(())
 }
 

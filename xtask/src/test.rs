@@ -9,10 +9,11 @@ use braid_rig::{build, packages, process, wheel};
 
 type Stage = fn() -> Result<()>;
 
-const STAGES: [(&str, Stage); 6] = [
+const STAGES: [(&str, Stage); 7] = [
     ("format", format),
     ("shellcheck", shellcheck),
     ("ruff", ruff),
+    ("mypy", mypy),
     ("clippy", clippy),
     ("release build", crate::stage),
     ("suites", suites),
@@ -72,6 +73,13 @@ fn ruff() -> Result<()> {
                 .current_dir(build::workspace()),
         )
     })
+}
+
+fn mypy() -> Result<()> {
+    let wheels = ["mypy==1.18.2", "mypy_extensions==1.1.0", "pathspec==0.12.1", "typing_extensions==4.15.0"];
+    let mut python = Command::new("python3");
+    python.env("PYTHONPATH", wheel::unpacked(&wheels)?).args(["-m", "mypy", "--cache-dir"]);
+    process::run(python.arg(build::target_folder().join("mypy")).current_dir(build::workspace()))
 }
 
 fn shellcheck() -> Result<()> {

@@ -16,7 +16,8 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-pub(crate) fn remove_inherited(command: &mut Command, prefixes: &[&str]) {
+/// Keeps from `command` the inherited variables that start with one of `prefixes`.
+pub fn remove_inherited(command: &mut Command, prefixes: &[&str]) {
     for (name, _) in std::env::vars_os() {
         if prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
             command.env_remove(name);

@@ -157,6 +157,12 @@ impl Wishes {
                 Route::Nccl
             }
             (Route::Auto, None | Some("2")) if has_proxy => Route::Proxy,
+            (Route::Auto, Some("4")) => {
+                eprintln!(
+                    "braid: NCCL_GIN_TYPE=4 leaves this job no GIN, since Braid's queues are not offered"
+                );
+                Route::Nccl
+            }
             (Route::Auto, _) => Route::Nccl,
             (asked, _) => asked,
         };

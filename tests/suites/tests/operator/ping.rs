@@ -104,6 +104,16 @@ fn f09_rails_that_do_not_reach_each_other_show_in_the_matrix() {
 }
 
 #[test]
+fn a_nic_that_loses_every_packet_fails_and_no_other_stands_in() {
+    let far = [Device::roce("mlx5_0", "192.0.2.11"), Device::roce("mlx5_1", "192.0.2.12")];
+    let fabric = Fabric::new([Host::new("a", [crate::nic()]), Host::new("b", far)]);
+    fabric.cut("b/mlx5_1");
+    let matrix = Ran::of(&mut Cluster::new(|host| fabric.env(host)).ping("a b --json")).json();
+    assert_eq!(working(&matrix), [true, false]);
+    assert!(matrix["pairs"][1]["error"].as_str().unwrap().contains("do not reach each other"), "{matrix:#}");
+}
+
+#[test]
 fn f07_a_host_without_rdma_fails_its_pairs_with_the_reason() {
     let fabric = Fabric::new([Host::new("a", [crate::nic()]), Host::new("b", [])]);
     let ran = Ran::of(&mut Cluster::new(|host| fabric.env(host)).ping("a b"));

@@ -57,6 +57,7 @@ fn the_settings_follow_the_release_and_the_users_wishes() {
     assert_eq!(one_sided(env("2.30.7").args(["--gin", "nccl"])), rma);
     assert_eq!(one_sided(&mut env("2.30.4")), "GIN_PLUGIN=gin-braid.so GIN_TYPE=2 ");
     assert_eq!(one_sided(&mut env("2.29.7")) + &one_sided(env("2.30.7").arg("--net-only")), "");
+    Ran::of(env("2.30.4").env("NCCL_GIN_TYPE", "4")).assert_says(&["leaves this job no GIN"]);
     let refused = Ran::of(env("2.30.4").args(["--gin", "queues"]));
     refused.assert_says(&["this is 2.30.4", "--gin proxy"]);
     assert_eq!((refused.code, refused.out.as_str()), (1, ""));

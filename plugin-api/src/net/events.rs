@@ -12,10 +12,19 @@ use crate::sys::profiler::{self as sys, NetIb, NetSocket, Qp, Sock};
 /// What a connection's messages mostly travel on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the fields say what they are")]
 pub enum Route {
-    QueuePair { device: usize, number: u32 },
-    Socket { descriptor: i32 },
+    /// RDMA.
+    QueuePair {
+        /// The plugin's device.
+        device: usize,
+        /// The queue pair's number.
+        number: u32,
+    },
+    /// A socket.
+    Socket {
+        /// Its descriptor.
+        descriptor: i32,
+    },
 }
 
 pub(super) struct Events {

@@ -105,72 +105,103 @@ pub enum Event<'a> {
 /// What the application asked for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "these are the call's arguments")]
 pub struct Call<'a> {
+    /// The operation, such as `AllReduce` or `Send`.
     pub function: Name<'a>,
+    /// How many elements it moves.
     pub count: u64,
+    /// The elements' type, such as `ncclFloat32`.
     pub datatype: Name<'a>,
     /// NCCL does not give the peer of a send or a receive here.
     pub root: u32,
     /// Whether a CUDA graph is capturing it.
     pub captured: bool,
+    /// The application's tag for it; zero before version 7.
     pub tag: u64,
 }
 
 /// A collective, as NCCL planned it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "these are NCCL's own terms")]
 pub struct Collective<'a> {
     /// Counts the communicator's collectives of this function.
     pub sequence: u64,
+    /// The operation, such as `AllReduce` or `Send`.
     pub function: Name<'a>,
     /// AllGather and Broadcast come converted to bytes.
     pub count: u64,
+    /// The elements' type, such as `ncclFloat32`.
     pub datatype: Name<'a>,
+    /// The root rank, for an operation that has one.
     pub root: u32,
+    /// How many channels its kernel uses.
     pub channels: u8,
+    /// Such as `RING` or `TREE`.
     pub algorithm: Name<'a>,
+    /// `LL`, `LL128` or `SIMPLE`.
     pub protocol: Name<'a>,
     /// Whether it runs a symmetric-memory kernel. Before version 7, those have no such event.
     pub symmetric: bool,
+    /// The application's tag for it; zero before version 7.
     pub tag: u64,
 }
 
 /// A send or a receive, as NCCL planned it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "these are NCCL's own terms")]
 pub struct PointToPoint<'a> {
+    /// The operation, such as `AllReduce` or `Send`.
     pub function: Name<'a>,
+    /// How many elements it moves.
     pub count: u64,
+    /// The elements' type, such as `ncclFloat32`.
     pub datatype: Name<'a>,
+    /// The other rank.
     pub peer: u32,
+    /// How many channels its kernel uses.
     pub channels: u8,
+    /// The application's tag for it; zero before version 7.
     pub tag: u64,
 }
 
 /// The network traffic of one channel with one peer, one way.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "these are NCCL's own terms")]
 pub struct ProxyOp {
     /// The process that it is for. If that is another, the context and the parent are that process's.
     pub pid: u32,
+    /// The channel.
     pub channel: u8,
+    /// The other rank.
     pub peer: u32,
+    /// How many transfers it has.
     pub steps: u32,
+    /// The size of a chunk.
     pub chunk_bytes: u32,
+    /// Whether it sends, and does not receive.
     pub sending: bool,
 }
 
 /// What a net plugin tells the profiler of one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the fields say what they are")]
 pub enum Transfer {
-    QueuePair { device: u32, number: u32, bytes: usize },
-    Socket { descriptor: i32, bytes: usize },
+    /// It went by RDMA.
+    QueuePair {
+        /// The net plugin's device.
+        device: u32,
+        /// The queue pair's number.
+        number: u32,
+        /// The message's length.
+        bytes: usize,
+    },
+    /// It went by a socket.
+    Socket {
+        /// The socket.
+        descriptor: i32,
+        /// The message's length.
+        bytes: usize,
+    },
 }
 
 /// A state that an event reaches.

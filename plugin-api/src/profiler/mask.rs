@@ -12,26 +12,42 @@ use crate::sys::profiler as sys;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Events(u64);
 
-#[allow(missing_docs, reason = "each is the event of that name")]
 impl Events {
+    /// The empty set.
     pub const NONE: Self = Self(0);
+    /// [`Event::GroupCall`](super::Event::GroupCall).
     pub const GROUP_CALL: Self = Self(sys::GROUP_API);
+    /// [`Event::CollectiveCall`](super::Event::CollectiveCall).
     pub const COLLECTIVE_CALL: Self = Self(sys::COLL_API);
+    /// [`Event::PointToPointCall`](super::Event::PointToPointCall).
     pub const POINT_TO_POINT_CALL: Self = Self(sys::P2P_API);
+    /// [`Event::KernelLaunch`](super::Event::KernelLaunch).
     pub const KERNEL_LAUNCH: Self = Self(sys::KERNEL_LAUNCH);
+    /// [`Event::Group`](super::Event::Group).
     pub const GROUP: Self = Self(sys::GROUP);
+    /// [`Event::Collective`](super::Event::Collective).
     pub const COLLECTIVE: Self = Self(sys::COLL);
+    /// [`Event::PointToPoint`](super::Event::PointToPoint).
     pub const POINT_TO_POINT: Self = Self(sys::P2P);
+    /// [`Event::KernelChannel`](super::Event::KernelChannel).
     /// It changes NCCL's sequence numbers under CUDA graphs, so give all ranks the same.
     pub const KERNEL_CHANNEL: Self = Self(sys::KERNEL_CH);
+    /// [`Event::KernelPhase`](super::Event::KernelPhase).
     /// NCCL turns on `KERNEL_CHANNEL` with it.
     pub const KERNEL_PHASE: Self = Self(sys::KERNEL_PHASE);
+    /// [`Event::ProxyOp`](super::Event::ProxyOp).
     pub const PROXY_OP: Self = Self(sys::PROXY_OP);
+    /// [`Event::ProxyStep`](super::Event::ProxyStep).
     pub const PROXY_STEP: Self = Self(sys::PROXY_STEP);
+    /// [`Event::ProxyControl`](super::Event::ProxyControl).
     pub const PROXY_CONTROL: Self = Self(sys::PROXY_CTRL);
+    /// [`Event::Net`](super::Event::Net).
     pub const NET: Self = Self(sys::NET_PLUGIN);
+    /// [`Event::CopyCollective`](super::Event::CopyCollective).
     pub const COPY_COLLECTIVE: Self = Self(sys::CE_COLL);
+    /// [`Event::CopySync`](super::Event::CopySync).
     pub const COPY_SYNC: Self = Self(sys::CE_SYNC);
+    /// [`Event::CopyBatch`](super::Event::CopyBatch).
     pub const COPY_BATCH: Self = Self(sys::CE_BATCH);
 }
 

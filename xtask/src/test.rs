@@ -104,6 +104,8 @@ fn find_scripts(folder: &Path, scripts: &mut Vec<PathBuf>) -> Result<()> {
 }
 
 fn suites() -> Result<()> {
+    // The first guest would install these halfway through, and the plugins see whether they are there.
+    packages::ensure(&["libibverbs1", "ibverbs-providers"])?;
     let mut cargo = build::cargo();
     // Most tests keep at least two processes polling.
     if std::env::var_os("RUST_TEST_THREADS").is_none() {

@@ -9,7 +9,7 @@ use braid_rig::{packages, process};
 use crate::{assert_is_braid, unpacked};
 
 fn emulated(prefix: &Path) -> Command {
-    packages::ensure(&["qemu-user", "libc6-arm64-cross"]).unwrap();
+    packages::ensure(&["qemu-user", "libc6-arm64-cross", "libgcc-s1-arm64-cross"]).unwrap();
     let mut command = process::command("qemu-aarch64");
     command.args(["-L", "/usr/aarch64-linux-gnu"]).arg(prefix.join("bin/braid"));
     command.env("BRAID_TRANSPORT", "tcp").current_dir(prefix);

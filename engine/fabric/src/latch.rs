@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::lock_api::{GuardNoSend, Mutex, MutexGuard, RawMutex};
 
 const SPINS: u32 = 200;
-const NAP: Duration = Duration::from_micros(20);
+pub(crate) const NAP: Duration = Duration::from_micros(20);
 
 pub(crate) type Latch<T> = Mutex<RawLatch, T>;
 pub(crate) type LatchGuard<'a, T> = MutexGuard<'a, RawLatch, T>;

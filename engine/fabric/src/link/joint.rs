@@ -15,10 +15,13 @@ use nccl_plugin_api::{Error, ErrorKind, Result};
 use super::{About, Load, Wires, gauge, report};
 use crate::Shared;
 use crate::keeper::{AT_LEISURE, Kept};
-use crate::latch::Latch;
+use crate::latch::{self, Latch};
 use crate::rdma::PortNews;
 use crate::records::{Book, Gauge, Recorder};
 use crate::setup::{self, Channel, Ending, Ends, Message, Plan};
+
+/// With their naps, these take about 10 ms.
+const GAUGE_TRIES: u32 = 128;
 
 pub(crate) struct Joint<L: Load> {
     pub about: Arc<About>,
@@ -199,7 +202,14 @@ impl<L: Load> Kept for Joint<L> {
 
 impl<L: Load> Gauge for Joint<L> {
     fn read(&self, samples: &mut [StrandSample]) -> Option<()> {
-        self.with_end(|end| gauge::read(end, samples))
+        // A thread that aborts the process holds the lock while it waits for the records.
+        let mut end = (0..GAUGE_TRIES).find_map(|_| {
+            self.end.try_lock().or_else(|| {
+                std::thread::sleep(latch::NAP);
+                None
+            })
+        })?;
+        end.as_mut().map(|end| gauge::read(end, samples))
     }
 }
 

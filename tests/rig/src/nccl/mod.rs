@@ -28,7 +28,9 @@ pub const RMA_STEPS: &str = "init window put put-storm allgather alltoall unwind
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 
 /// Keeps NCCL to the kernels that the double plays, and makes it log what tests look for.
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 7] = [
+    // NCCL's default depends on the maker of the machine's CPU.
+    ("NCCL_P2P_LEVEL", "PXB"),
     ("NCCL_PROTO", "Simple"),
     ("NCCL_ALGO", "Ring"),
     ("NCCL_P2P_LL_THRESHOLD", "-1"),

@@ -17,7 +17,7 @@ fn failure_of(job: &Job, reason: &str) -> Outcome {
 
 #[test]
 fn stock_socket_passes_between_and_within_nodes() {
-    let outcome = Job::on_builtin("Socket", 2, 2).run().unwrap();
+    let outcome = Job::on_builtin("Socket", 2, 2).env("NCCL_P2P_LEVEL", "SYS").run().unwrap();
     outcome.assert_all_logged("== allreduce-reg ok").assert_all_logged("route:peer");
 }
 

@@ -100,12 +100,19 @@ const GROUPS: &[Group] = &[
     },
 ];
 
+/// Groups that spend minutes in the lab guest, and so run only when asked for.
+const SLOW_GROUPS: [&str; 2] = [paths::GROUP, rma::GROUP];
+
 /// Measure Braid beside NCCL's own transports
 #[derive(clap::Args)]
 pub struct Options {
-    /// A row such as `tcp/latency`, or a whole group such as `tcp` [default: all]
+    /// A row such as `tcp/latency`, or a whole group such as `tcp` [default: all but `paths` and `rma`]
     #[arg(value_name = "ROW")]
     rows: Vec<String>,
+
+    /// Measure the slow groups too
+    #[arg(long, conflicts_with = "rows")]
+    all: bool,
 
     /// Name the rows, and measure nothing
     #[arg(long)]
@@ -117,7 +124,7 @@ pub struct Options {
 
 /// Measures the chosen rows, group by group.
 pub fn run(options: &Options) -> Result<()> {
-    let chosen = choose(&options.rows)?;
+    let chosen = choose(&options.rows, options.all || options.list)?;
     for (group, rows) in &chosen {
         match group.inside {
             Some(inside) if options.inside => inside(rows)?,
@@ -128,10 +135,13 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
     }
+    if options.rows.is_empty() && !options.all && !options.list {
+        println!("\nNot measured: {}. `--all` includes them.", SLOW_GROUPS.join(" and "));
+    }
     Ok(())
 }
 
-fn choose(names: &[String]) -> Result<Vec<(&'static Group, Vec<&'static str>)>> {
+fn choose(names: &[String], slow_too: bool) -> Result<Vec<(&'static Group, Vec<&'static str>)>> {
     let means =
         |name: &str, group: &Group, row: &str| name == group.name || name == format!("{}/{row}", group.name);
     for name in names {
@@ -139,7 +149,8 @@ fn choose(names: &[String]) -> Result<Vec<(&'static Group, Vec<&'static str>)>> 
         ensure!(known, "there is no row `{name}`; `cargo xtask bench --list` names them");
     }
     let chosen = GROUPS.iter().map(|group| {
-        let wanted = |row: &&str| names.is_empty() || names.iter().any(|name| means(name, group, row));
+        let by_default = names.is_empty() && (slow_too || !SLOW_GROUPS.contains(&group.name));
+        let wanted = |row: &&str| by_default || names.iter().any(|name| means(name, group, row));
         (group, group.rows.iter().copied().filter(wanted).collect::<Vec<_>>())
     });
     Ok(chosen.filter(|(_, rows)| !rows.is_empty()).collect())
@@ -157,9 +168,19 @@ mod tests {
 
     #[test]
     fn rows_are_chosen_by_their_name_or_their_groups() {
-        let chosen = choose(&["instructions".into(), "tcp/rate".into()]).unwrap();
+        let chosen = choose(&["instructions".into(), "tcp/rate".into()], false).unwrap();
         let rows: Vec<_> = chosen.iter().map(|(_, rows)| rows.as_slice()).collect();
         assert_eq!(rows, [&["rate"][..], &instructions::ROWS]);
-        assert!(choose(&["tcp/message".into()]).is_err());
+        assert!(choose(&["tcp/message".into()], false).is_err());
+    }
+
+    #[test]
+    fn slow_groups_run_only_when_asked_for() {
+        let has_paths = |names: &[String], slow_too| {
+            choose(names, slow_too).unwrap().iter().any(|(group, _)| group.name == paths::GROUP)
+        };
+        assert!(!has_paths(&[], false));
+        assert!(has_paths(&[], true));
+        assert!(has_paths(&["paths".into()], false));
     }
 }
